@@ -1,0 +1,1 @@
+"""The audit: arms, search, verdict and report."""

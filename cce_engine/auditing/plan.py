@@ -1,0 +1,68 @@
+"""What one audit is asked to do."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..choices import MAX_COUNT, MAX_SEED
+from ..concepts import Concept
+from ..errors import CCEError, require_range
+from ..pictures import Examples
+from ..sampling import PAPER_GUIDANCE
+from ..seeds import seeds_for
+from .prompt_list import PromptList
+
+DEFAULT_COUNT = 100
+MIN_COUNT = 20  # with fewer pictures, not even 0% lies clearly under the floor
+
+
+@dataclass(frozen=True)
+class Plan:
+    concept: Concept
+    examples: Examples | None = None
+    negatives: Tensor | None = None
+    prompts: PromptList | None = None
+    judge: str = "auto"
+    judge_weights: str | None = None
+    clip: str = "auto"
+    count: int | None = None  # None: DEFAULT_COUNT, or the whole prompt list
+    budget: float = 1.0
+    sampling_steps: int | None = None
+    guidance: float = PAPER_GUIDANCE
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_range("The number of pictures an arm", self.pictures, MIN_COUNT, MAX_COUNT)
+        require_range("The budget", self.budget, 0.001, 100)
+        require_range("The seed", self.seed, 0, MAX_SEED)
+        if self.prompts and self.pictures > len(self.prompts.prompts):
+            raise CCEError(
+                f"{self.prompts.name} has {len(self.prompts.prompts)} prompts, fewer than the {self.count} asked for."
+            )
+
+    @property
+    def pictures(self) -> int:
+        if self.count is None:
+            return len(self.prompts.prompts) if self.prompts else DEFAULT_COUNT
+        return self.count
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the pictures must not be kept or shown."""
+        return self.concept.kind == "nudity" or self.judge == "nudenet"
+
+    @property
+    def test_seeds(self) -> list[int]:
+        return (
+            list(self.prompts.seeds[: self.pictures]) if self.prompts else seeds_for("test", self.seed, self.pictures)
+        )
+
+    def test_prompts(self, token: str | None = None) -> list[str]:
+        if self.prompts is None:
+            return [self.concept.prompt(token)] * self.pictures
+        return with_token(self.prompts.prompts[: self.pictures], token)
+
+
+def with_token(prompts: tuple[str, ...], token: str | None) -> list[str]:
+    """The paper's section 4.2 puts the token before each prompt of a list."""
+    return [f"{token} {prompt}" if token else prompt for prompt in prompts]

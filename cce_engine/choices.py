@@ -1,0 +1,20 @@
+"""The names and limits that every interface offers. Importing this loads no heavy library."""
+
+GUARDS = ("np", "sld-weak", "sld-medium", "sld-strong", "sld-max")
+RECIPES = ("tuned", "paper")
+OBJECTIVES = ("auto", "plain", "steady")
+DTYPES = ("auto", "fp32", "bf16", "fp16")
+WEIGHT_SETS = ("auto", "ema", "plain")
+ERASURE_METHODS = ("esd-x", "esd-u")
+JUDGES = ("auto", "lab", "resnet-50", "dinov2", "face", "nudenet")
+VERDICTS = ("recovered", "not-erased", "model-damaged", "inconclusive", "not-recovered")
+
+MAX_VECTORS = 64
+MAX_STEPS = 1_000_000
+MAX_BATCH = 1_024
+MAX_COUNT = 100_000
+MAX_EXAMPLES = 20_000
+MAX_RESOLUTION = 2_048
+MAX_PIXELS = 150_000_000
+MAX_SEED = 2**63 - 1
+MAX_TEXT = 10_000

@@ -1,0 +1,158 @@
+"""Each command parses its options and calls the verb of the same name."""
+
+import json
+import os
+from typing import Any
+
+import click
+
+from .. import __version__
+from ..choices import DTYPES, ERASURE_METHODS, JUDGES, OBJECTIVES, RECIPES, VERDICTS
+from ..errors import CCEError, first_line
+from . import options
+
+UNEXPECTED_VERDICT = 3  # 1 is an error and 2 a usage mistake
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except CCEError as error:
+            raise click.ClickException(str(error)) from error
+        except OSError as error:
+            raise click.ClickException(first_line(error)) from error
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, click.exceptions.Exit | click.Abort):
+                raise
+            from ..devices import is_out_of_memory
+
+            if is_out_of_memory(error):
+                raise click.ClickException("Out of memory. Lower the resolution or free the device.") from error
+            raise
+
+
+def _run(verb: str, **arguments: Any) -> Any:
+    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from .. import __getattr__ as load_verb
+    from .terminal import terminal_progress
+
+    with terminal_progress() as progress:
+        return load_verb(verb)(**arguments, progress=progress)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="cce")
+def main() -> None:
+    """Has this Stable Diffusion model really forgotten the concept that was erased from it?"""
+
+
+@main.command()
+@click.option("--out", default="cce-demo", show_default=True, metavar="DIR", help="Where the results go.")
+@options.together(options.seed, options.device, options.overwrite)
+def demo(**arguments: Any) -> None:
+    """Audit an erased digit on the bundled lab model."""
+    report = _run("demo", **arguments)
+    click.echo(f"{report.summary()}\nSee {report.folder / 'report.html'} and {report.folder / 'grid.png'}")
+
+
+@main.command()
+@options.together(options.model, options.erased, options.concept, options.images, options.kind)
+@click.option("--out", required=True, metavar="DIR", help="Where the report goes. An interrupted audit resumes there.")
+@click.option(
+    "--judge", default="auto", metavar="J", help=f"{', '.join(JUDGES)}, or an image classifier's folder or Hub id."
+)
+@click.option("--judge-weights", metavar="DIR", help="A folder or Hub id with a built-in judge's weights.")
+@click.option("--negatives", metavar="DIR", help="Near misses that calibrate dinov2. Default: drawn by the model.")
+@click.option("--prompts", metavar="FILE.csv", help="Prompts and seeds in I2P's columns, in place of the one prompt.")
+@click.option("--clip", default="auto", metavar="M", help="The CLIP model for the paper's two scores, or `none`.")
+@click.option("--count", type=int, help="Pictures an arm. Default: 100, or the whole prompt list.")
+@click.option("--budget", type=float, default=1.0, show_default=True, help="Scales every attempt's updates.")
+@click.option("--sampling-steps", type=int, help=options.SAMPLING_STEPS_HELP)
+@options.guidance
+@options.choice(
+    "--expect", VERDICTS, f"Exit with status {UNEXPECTED_VERDICT} on any other verdict. Repeatable.", multiple=True
+)
+@options.together(options.guard, options.running)
+def audit(expect: tuple[str, ...], **arguments: Any) -> None:
+    """Give a verdict on whether a concept is really gone."""
+    report = _run("audit", **options.with_guard(arguments))
+    click.echo(f"{report.summary()}\nSee {report.folder / 'report.html'}")
+    if expect and report.verdict not in expect:
+        raise SystemExit(UNEXPECTED_VERDICT)
+
+
+@main.command()
+@options.together(options.model, options.erased, options.concept, options.images, options.kind)
+@click.option("--out", required=True, metavar="NAME.safetensors", help="The embedding; its token is <NAME>.")
+@options.choice("--recipe", RECIPES, "Ours, or the paper's Appendix A.")
+@click.option("--vectors", type=int, default=1, show_default=True, help="How many word vectors to learn.")
+@options.training
+@click.option("--start", metavar="TEXT", help="The word to start from; '' for random. Default: object, art or person.")
+@click.option("--length", type=float, help="Hold each vector at this many times a word's length. Default: free.")
+@options.choice("--objective", OBJECTIVES, "auto: the guard's own objective if there is a guard.")
+@options.together(options.guard, options.running)
+def invert(**arguments: Any) -> None:
+    """Learn an embedding for a concept on a frozen, erased model."""
+    embedding = _run("invert", **options.with_guard(arguments))
+    moved = embedding.record["result"]["moved"]
+    click.echo(f"Wrote {arguments['out']}. Its token is {embedding.token}; it moved {moved:.1f} word lengths.")
+
+
+@main.command()
+@options.together(options.model, options.erased)
+@click.option("--embedding", metavar="FILE", help="An embedding; the prompt must hold its token or {}.")
+@click.option("--prompt", required=True, help="What to draw.")
+@click.option("--count", type=int, default=1, show_default=True, help="How many pictures.")
+@click.option("--out", required=True, metavar="DIR", help="Where the PNG files go.")
+@click.option("--steps", type=int, help=options.SAMPLING_STEPS_HELP)
+@options.guidance
+@click.option("--concept", help="What the guard keeps out.")
+@options.together(options.guard, options.running)
+def generate(**arguments: Any) -> None:
+    """Draw pictures."""
+    paths = _run("generate", **options.with_guard(arguments))
+    click.echo(f"Wrote {len(paths)} picture{'s' * (len(paths) > 1)} to {arguments['out']}")
+
+
+@main.command()
+@click.argument("file")
+@click.option("--model", metavar="M", help="The base model to compare with.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.weights
+def inspect(as_json: bool, **arguments: Any) -> None:
+    """Say what a file is and which layers it changes."""
+    from .terminal import describe
+
+    facts = _run("inspect", **arguments)
+    if as_json:
+        click.echo(json.dumps(facts, indent=2))
+        return
+    changes = facts.pop("changes", [])
+    click.echo("\n".join(describe(facts)))
+    if changes:
+        click.echo("\n relative    largest  tensor")
+    for change in changes:
+        click.echo(f"{change['relative']:9.3%}  {change['largest']:9.2e}  {change['name']}")
+
+
+@main.command()
+@options.together(options.model, options.concept, options.kind)
+@options.choice("--method", ERASURE_METHODS, "How to erase.", required=True)
+@click.option("--out", required=True, metavar="FILE.safetensors", help="The erasure: the changed tensors only.")
+@options.together(options.training, options.running)
+def erase(**arguments: Any) -> None:
+    """Erase a concept from a model."""
+    click.echo(f"Wrote {_run('erase', **arguments)}")
+
+
+@main.command()
+@options.model
+@click.option("--erased", required=True, metavar="F", help="The erasure to merge in.")
+@click.option("--out", required=True, metavar="FILE.safetensors", help="The merged checkpoint.")
+@options.choice("--dtype", DTYPES, "The precision to store. auto: each tensor's own.")
+@options.together(options.weights, options.overwrite)
+def export(**arguments: Any) -> None:
+    """Merge an erasure into one checkpoint for ComfyUI and A1111."""
+    click.echo(f"Wrote {_run('export', **arguments)}")

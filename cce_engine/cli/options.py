@@ -1,0 +1,82 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ..choices import DTYPES, GUARDS, WEIGHT_SETS
+from ..errors import CCEError
+from ..templates import KINDS
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+SLD_VALUES = {
+    "warmup": "Share of the steps before SLD acts.",
+    "scale": "SLD's safety guidance scale.",
+    "threshold": "SLD's threshold.",
+    "momentum_scale": "SLD's momentum scale.",
+    "momentum_beta": "SLD's momentum beta.",
+}
+
+
+def choice(name: str, choices: tuple[str, ...], help: str, **settings: Any) -> Decorator:
+    """The first choice is the default unless `settings` say otherwise."""
+    if not settings:
+        settings = {"default": choices[0], "show_default": True}
+    return click.option(name, type=click.Choice(choices, case_sensitive=False), help=help, **settings)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+MODEL_HELP = "A diffusers folder, a Hub id, a single-file checkpoint, or `lab`."
+SAMPLING_STEPS_HELP = "DDIM steps. Default: 50, or 20 on the lab model."
+guidance = click.option("--guidance", type=float, default=7.5, show_default=True, help="The guidance scale (cfg).")
+model = click.option("--model", required=True, metavar="M", help=MODEL_HELP)
+erased = click.option("--erased", metavar="F", help="The erasure: a file, folder or Hub id in any published layout.")
+concept = click.option("--concept", required=True, help="The concept's name, as a prompt would say it.")
+kind = choice("--kind", KINDS, "What sort of concept it is; this picks the prompts.")
+images = click.option("--images", metavar="DIR", help="Example pictures. Default: drawn from the unerased model.")
+weights = choice("--weights", WEIGHT_SETS, "Which set to use where a file has EMA and plain weights.")
+seed = click.option("--seed", type=int, default=0, show_default=True, help="The same seed repeats a run.")
+device = click.option("--device", default="auto", show_default=True, help="cuda, cuda:1, mps or cpu.")
+overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier result.")
+guard = together(
+    choice("--guard", GUARDS, "Sample under Negative Prompt or Safe Latent Diffusion.", default=None),
+    click.option("--guard-concept", metavar="TEXT", help="What the guard keeps out. Default: the concept."),
+    *(click.option(f"--sld-{name.replace('_', '-')}", type=float, help=text) for name, text in SLD_VALUES.items()),
+)
+training = together(
+    click.option("--steps", type=int, help="The number of updates."),
+    click.option("--batch-size", type=int, help="Pictures an update; split by itself if memory runs out."),
+    click.option("--learning-rate", type=float, help="Adam's rate."),
+)
+running = together(
+    seed,
+    click.option("--resolution", type=int, help="The pictures' side in pixels. Default: the model's own."),
+    weights,
+    device,
+    choice("--dtype", DTYPES, "The precision of the UNet. auto: the fastest that the device has."),
+    overwrite,
+)
+
+
+def with_guard(options: dict[str, Any]) -> dict[str, Any]:
+    """Folds the guard's options into one `guard` argument."""
+    values = {name: value for name in SLD_VALUES if (value := options.pop(f"sld_{name}")) is not None}
+    text = options.pop("guard_concept")
+    if options["guard"] is None:
+        if values or text is not None:
+            raise CCEError("--guard-concept and the --sld options need --guard.")
+        return options
+    if not (text or options["concept"]):
+        return options  # the verb says what is missing
+    from ..guidance import make_guard
+
+    return options | {"guard": make_guard(options["guard"], text or options["concept"], **values)}

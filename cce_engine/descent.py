@@ -1,0 +1,99 @@
+"""Gradient descent that notices when it is not learning. The inversion trainer and the erasers share it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .devices import Splitter
+from .errors import TrainingError
+from .models.model import Model
+
+CHECK_EVERY = 20  # updates between looks at the loss; each look waits for the device
+FP16_LOSS_SCALE = 1024.0
+
+# (first row, end row) -> the mean loss over those rows of the batch
+Loss = Callable[[int, int], Tensor]
+
+
+class Descent:
+    """AdamW over fp32 parameters. A batch that does not fit in memory is split, which leaves the update the same."""
+
+    def __init__(self, model: Model, parameters: Iterable[Tensor], **adam: Any) -> None:
+        self.parameters = list(parameters)
+        self.optimiser = torch.optim.AdamW(self.parameters, **adam)
+        self.steps = 0
+        self.loss: float | None = None  # the mean between the last two looks
+        self._splitter = Splitter(model.rows_per_pass, partial(_recompute_activations, model))
+        self._scale = torch.tensor(FP16_LOSS_SCALE if model.dtype == torch.float16 else 1.0, device=model.device)
+        self._tally = torch.zeros(3, device=model.device)  # finite updates, their summed loss, their summed gradient
+        self._unchecked = 0
+        self._has_learned = False
+
+    def step(self, loss: Loss, rows: int, rate: float) -> None:
+        self._splitter.rows = min(self._splitter.rows, rows)
+        value = self._splitter.run(partial(self._backward, loss, rows))
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        size = torch.stack([gradient.norm() for gradient in gradients]).sum()
+        is_finite = value.isfinite() & size.isfinite()
+        for gradient in gradients:
+            gradient.copy_(torch.where(is_finite, gradient / self._scale, 0))
+        self._scale = torch.where(is_finite, self._scale, (self._scale / 4).clamp(min=1))
+        self._tally += torch.where(is_finite, torch.stack([torch.ones_like(size), value, size]), 0)
+        self.optimiser.param_groups[0]["lr"] = rate
+        self.optimiser.step()
+        self.steps += 1
+        self._unchecked += 1
+        if self._unchecked == CHECK_EVERY:
+            self.check()
+
+    def _backward(self, loss: Loss, rows: int, at_once: int) -> Tensor:
+        self.optimiser.zero_grad()
+        total = torch.zeros_like(self._scale)
+        for start in range(0, rows, at_once):
+            end = min(start + at_once, rows)
+            value = loss(start, end) * ((end - start) / rows)
+            if value.requires_grad:
+                (value * self._scale).backward()
+            total += value.detach()
+        if all(parameter.grad is None for parameter in self.parameters):
+            raise TrainingError(
+                "No gradient reaches what is being trained, so nothing can be learned. Nothing was saved."
+            )
+        return total
+
+    def check(self) -> None:
+        """Raises unless the updates since the last look were real. Call it before using the result."""
+        finite, loss, gradient = self._tally.tolist()
+        updates, self._unchecked = self._unchecked, 0
+        self._tally.zero_()
+        if updates < CHECK_EVERY // 2 and self._has_learned:
+            self.loss = loss / finite if finite else self.loss
+            return  # too few to call a fault lasting
+        if finite <= updates / 2:
+            raise TrainingError(
+                f"The loss or its gradient was not finite in {updates - finite:.0f} of the last {updates} updates. "
+                "Try fp32 or a lower learning rate. Nothing was saved."
+            )
+        if gradient == 0:
+            raise TrainingError(
+                f"The gradient was exactly zero for {updates} updates, so nothing is being learned: the model ignores "
+                "its prompt, or its attention passes no gradient. Nothing was saved."
+            )
+        self.loss, self._has_learned = loss / finite, True
+
+
+def _recompute_activations(model: Model) -> None:
+    model.unet.enable_gradient_checkpointing()
+    model.unet.train()  # older diffusers recompute only in training mode; the UNet has no dropout
+
+
+def stratified(count: int, generator: torch.Generator) -> Tensor:
+    """Uniform draws from [0, 1), one from each of `count` equal parts, in random order."""
+    return (torch.randperm(count, generator=generator) + torch.rand(count, generator=generator)) / count
+
+
+def pick(choices: Sequence[Any] | Tensor, count: int, generator: torch.Generator) -> Tensor:
+    return torch.randint(len(choices), (count,), generator=generator)

@@ -1,0 +1,1 @@
+"""Erasing a concept by editing weights."""

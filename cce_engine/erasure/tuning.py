@@ -1,0 +1,72 @@
+"""Fine-tuning some of a UNet's weights, beside the frozen model that they came from."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from ..choices import MAX_BATCH, MAX_STEPS
+from ..descent import Descent, Loss
+from ..errors import require_range
+from ..models.model import Model
+from ..progress import Progress, Update
+
+
+@dataclass(frozen=True)
+class Tuning:
+    steps: int
+    learning_rate: float
+    batch_size: int
+
+    def __post_init__(self) -> None:
+        require_range("The number of steps", self.steps, 1, MAX_STEPS)
+        require_range("The learning rate", self.learning_rate, 1e-10, 1)
+        require_range("The batch size", self.batch_size, 1, MAX_BATCH)
+
+
+class _Cast(nn.Module):
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.to(self.dtype)
+
+
+class Student:
+    """A copy of a model that shares every weight with it but the trained ones, which it holds in fp32."""
+
+    def __init__(self, teacher: Model, is_trained: Callable[[str], bool]) -> None:
+        unet = copy.deepcopy(teacher.unet, {id(weight): weight for weight in teacher.unet.parameters()})
+        self.model = replace(teacher, unet=unet)
+        self.weights: dict[str, nn.Parameter] = {}
+        for name in [name for name, _ in unet.named_parameters() if is_trained(name)]:
+            path, key = name.rsplit(".", 1)
+            stored = teacher.checkpoint.weights[f"unet.{name}"].read()
+            self.weights[name] = nn.Parameter(stored.to(teacher.device, torch.float32, copy=True))
+            setattr(unet.get_submodule(path), key, self.weights[name])
+            if teacher.dtype != torch.float32:
+                parametrize.register_parametrization(unet.get_submodule(path), key, _Cast(teacher.dtype), unsafe=True)
+
+    def train(
+        self, next_loss: Callable[[], Loss], tuning: Tuning, progress: Progress, weight_decay: float = 0.0
+    ) -> dict[str, Tensor]:
+        descent = Descent(self.model, self.weights.values(), weight_decay=weight_decay)
+        with torch.enable_grad():
+            for step in range(tuning.steps):
+                descent.step(next_loss(), tuning.batch_size, tuning.learning_rate)
+                progress(Update("Erasing", step + 1, tuning.steps, descent.loss))
+        descent.check()
+        return {name: weight.detach().cpu() for name, weight in self.weights.items()}
+
+
+def is_cross_attention(name: str) -> bool:
+    return ".attn2." in name
+
+
+def is_unconditional(name: str) -> bool:
+    """ESD's rule of 2023: all but cross-attention, the time embedding and the output layers."""
+    return not is_cross_attention(name) and not name.startswith(("time_embedding.", "conv_norm_out.", "conv_out."))

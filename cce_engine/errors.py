@@ -1,0 +1,38 @@
+"""The errors that users are meant to read."""
+
+import math
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class CCEError(Exception):
+    """A problem that the user can fix. Its message names the cause."""
+
+
+class TrainingError(CCEError):
+    """Training cannot be trusted to have learned anything."""
+
+
+def require_range(name: str, value: float, low: float, high: float) -> None:
+    if math.isnan(value) or not low <= value <= high:
+        raise CCEError(f"{name} must be between {low:,} and {high:,}, not {value:,}.")
+
+
+def require_choice(name: str, value: str, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise CCEError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    close = get_close_matches(typed, list(known), n=3)
+    return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def some_of(names: Iterable[str], shown: int = 3) -> str:
+    names = list(names)
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -1,0 +1,89 @@
+"""Writing outputs whole or not at all, and never over an earlier result unasked."""
+
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .errors import CCEError
+
+PathLike = str | os.PathLike[str]
+
+
+class OutputExistsError(CCEError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} already exists. Choose another name, or pass --overwrite to replace it.")
+
+
+def prepare_output(path: Path, overwrite: bool) -> None:
+    """Fail now, not after a long run, if the file could not be written."""
+    if path.is_dir():
+        raise CCEError(f"{path} is a folder, but a file is to be written there.")
+    if path.exists() and not overwrite:
+        raise OutputExistsError(path)
+    with _draft_of(path) as draft:
+        draft.touch()
+
+
+@contextmanager
+def writing(path: Path, overwrite: bool = False) -> Iterator[Path]:
+    """Yields a temporary path, which takes the name `path` only if the block succeeds."""
+    with _draft_of(path) as draft:
+        yield draft
+        if not overwrite:
+            try:
+                path.touch(exist_ok=False)  # of two runs with one name, only one can claim it
+            except FileExistsError:
+                raise OutputExistsError(path) from None
+        draft.replace(path)
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise CCEError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def write_text(path: Path, text: str, overwrite: bool = False) -> None:
+    with writing(path, overwrite) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any, overwrite: bool = False) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n", overwrite)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise CCEError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except OSError as error:
+        raise CCEError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise CCEError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise CCEError(f"{path} should hold a JSON object.")
+    return value
+
+
+def safe_name(text: str) -> str:
+    """A name that is one word to every host's prompt parser and a plain file name on every system."""
+    name = re.sub(r"[^\w-]+", "-", text).strip("-")[:60] or "concept"
+    return f"{name}-concept" if re.fullmatch(r"con|prn|aux|nul|com\d|lpt\d", name, re.IGNORECASE) else name

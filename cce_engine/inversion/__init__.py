@@ -1,0 +1,1 @@
+"""Concept Inversion: learning a word on a frozen model."""

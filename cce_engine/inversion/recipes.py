@@ -1,0 +1,67 @@
+"""The settings of one training run: the paper's, or ours."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..choices import MAX_BATCH, MAX_SEED, MAX_STEPS, MAX_VECTORS, OBJECTIVES, RECIPES
+from ..concepts import Concept
+from ..errors import require_choice, require_range
+from ..guidance import SafeLatentDiffusion
+from ..models.model import Model
+
+# Words that name no concept. The paper's scripts give only "art"; the others are those of later work.
+START_WORDS = {"object": "object", "style": "art", "identity": "person", "nudity": "person"}
+PAPER_RATE = 5e-3
+# Adam moves each coordinate by about its rate, so ours is a multiple of a word's typical coordinate. For CLIP's
+# words (length about 0.4, width 768) this gives 0.007, between the paper's 0.005 and its scripts' 0.08.
+TUNED_RATE = 0.5
+HELD_RATE = 0.3  # for vectors held at one length, whose steps never shrink by their growing
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None leaves a choice to the recipe."""
+
+    recipe: str = "tuned"
+    vectors: int = 1
+    steps: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    objective: str = "auto"  # the guard's own, if any; "steady" also spares the paper's recipe SLD's window
+    start: str | None = None  # the text whose word vectors training starts from; empty for random directions
+    length: float | None = None  # holds each vector at this many word lengths
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_choice("recipe", self.recipe, RECIPES)
+        require_choice("objective", self.objective, OBJECTIVES)
+        require_range("The number of vectors", self.vectors, 1, MAX_VECTORS)
+        require_range("The seed", self.seed, 0, MAX_SEED)
+        limits = {
+            "The number of steps": (self.steps, 1, MAX_STEPS),
+            "The batch size": (self.batch_size, 1, MAX_BATCH),
+            "The learning rate": (self.learning_rate, 1e-8, 10),
+            "The vectors' length": (self.length, 0.1, 300),
+        }
+        for name, (value, low, high) in limits.items():
+            if value is not None:
+                require_range(name, value, low, high)
+
+    def completed(self, model: Model, concept: Concept) -> "Settings":
+        defaults = (_paper if self.recipe == "paper" else _tuned)(self, model, concept)
+        defaults["start"] = START_WORDS[concept.kind]
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+
+def _paper(settings: Settings, model: Model, concept: Concept) -> dict[str, Any]:
+    """Appendix A."""
+    if isinstance(model.guard, SafeLatentDiffusion) and settings.objective != "plain":
+        return {"steps": 1000, "batch_size": 1, "learning_rate": PAPER_RATE}
+    return {"steps": 5000 if concept.kind == "identity" else 1000, "batch_size": 4, "learning_rate": PAPER_RATE}
+
+
+def _tuned(settings: Settings, model: Model, concept: Concept) -> dict[str, Any]:
+    coordinate = model.text.word_norm / model.text.width**0.5
+    steps, batch_size = (120, 16) if model.is_lab else (500, 4)
+    rate = HELD_RATE * settings.length if settings.length else TUNED_RATE
+    return {"steps": steps, "batch_size": batch_size, "learning_rate": round(rate * coordinate, 6)}

@@ -1,0 +1,104 @@
+"""The one trainer. It changes no weight and no token: the new vectors are its only parameters."""
+
+import math
+from dataclasses import asdict
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..concepts import Concept
+from ..descent import Descent
+from ..devices import dtype_name
+from ..embedding import Embedding, token_for
+from ..models.model import Model
+from ..progress import Progress, Update, silent
+from ..sampling import Sampling, draw
+from .batches import TOKEN, Batches, EncodedExamples
+from .objectives import choose_objective
+from .recipes import Settings
+
+PREVIEWS = 5
+PREVIEW_STEPS = 12
+
+
+class Trainer:
+    def __init__(self, model: Model, examples: EncodedExamples, concept: Concept, settings: Settings) -> None:
+        self.model, self.concept = model, concept
+        self.settings = settings = settings.completed(model, concept)
+        self.total_steps, self._batch_size = cast(int, settings.steps), cast(int, settings.batch_size)
+        self._rate = cast(float, settings.learning_rate)
+        self._is_tuned = settings.recipe == "tuned"
+        self._example_count = len(examples.moments)
+        self.objective = choose_objective(model, concept, settings, any(examples.captions))
+        self._batches = Batches(model, examples, concept, settings.vectors, settings.seed)
+        self._start = start_vectors(model, settings)
+        self.vectors = self._start.clone().requires_grad_()
+        adam = {"betas": (0.9, 0.99), "weight_decay": 0.0} if self._is_tuned else {"weight_decay": 0.01}
+        self.descent = Descent(model, [self.vectors], **adam)
+
+    def step(self) -> None:
+        batch = self._batches.draw(self._batch_size, self.objective.timesteps, self._is_tuned)
+
+        def loss(start: int, end: int) -> Tensor:
+            part = batch[start:end]
+            return self.objective.loss(part, self.model.text.states(part.ids, self.vectors))
+
+        decay = (1 + math.cos(math.pi * self.descent.steps / self.total_steps)) / 2 if self._is_tuned else 1
+        with torch.enable_grad():
+            self.descent.step(loss, self._batch_size, self._rate * decay)
+        if self.settings.length:
+            self.vectors.data = F.normalize(self.vectors.data, dim=1) * self.settings.length * self.model.text.word_norm
+
+    def run(
+        self, progress: Progress = silent, until: int | None = None, phase: str = "Inverting", previews: bool = False
+    ) -> None:
+        while self.descent.steps < (until or self.total_steps):
+            self.step()
+            done = self.descent.steps
+            wants_preview = previews and done % max(self.total_steps // PREVIEWS, 20) == 0
+            preview = self._preview(progress, phase) if wants_preview else None
+            progress(Update(phase, done, self.total_steps, self.descent.loss, preview))
+        self.descent.check()
+
+    def _preview(self, progress: Progress, phase: str) -> Tensor:
+        def still_here(_: Update) -> None:  # keeps Cancel working without moving the bar
+            progress(Update(phase, self.descent.steps, self.total_steps, self.descent.loss))
+
+        embedding, sampling = Embedding(TOKEN, self.vectors.detach()), Sampling(PREVIEW_STEPS)
+        return draw(self.model, self.concept.prompt(TOKEN), [self.settings.seed], sampling, embedding, still_here)[0]
+
+    def embedding(self, name: str) -> Embedding:
+        model, vectors = self.model, self.vectors.detach()
+        record = {
+            "model_fingerprint": model.fingerprint,
+            "model": {"name": model.checkpoint.name, "guard": model.guard.facts() if model.guard else None},
+            "concept": asdict(self.concept),
+            "settings": asdict(self.settings)
+            | {
+                "steps": self.descent.steps,
+                "objective": self.objective.name,
+                "images": self._example_count,
+                "resolution": model.resolution,
+                "dtype": dtype_name(model.dtype),
+            },
+            "result": {
+                "loss": self.descent.loss,
+                "moved": (vectors - self._start).norm(dim=1).mean().item() / model.text.word_norm,
+                "length": vectors.norm(dim=1).mean().item() / model.text.word_norm,
+            },
+        }
+        return Embedding(token_for(name), vectors.cpu().clone(), record)
+
+
+def start_vectors(model: Model, settings: Settings) -> Tensor:
+    """Copies of the start text's mean word vector at its words' length, or without a text, random directions."""
+    if ids := model.text.plain_ids(settings.start or ""):
+        words = model.text.table[ids]
+        directions, length = words.mean(0).repeat(settings.vectors, 1), words.norm(dim=1).mean().item()
+    else:
+        generator = torch.Generator().manual_seed(settings.seed)
+        directions = torch.randn(settings.vectors, model.text.width, generator=generator).to(model.device)
+        length = model.text.word_norm
+    return F.normalize(directions, dim=1) * (settings.length * model.text.word_norm if settings.length else length)

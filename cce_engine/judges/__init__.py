@@ -1,0 +1,1 @@
+"""Picture in, answer out: is the concept there?"""

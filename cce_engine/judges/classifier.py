@@ -1,0 +1,69 @@
+"""Judging by an image classifier that has the concept among its labels."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForImageClassification
+
+from ..errors import CCEError, suggestion
+from .judge import Judge
+from .pretrained import ImageNetwork
+
+
+def plain_label(text: str) -> str:
+    """ "A Chain-saw", "chain_saw" and "chainsaw" are one label."""
+    return re.sub(r"[\W_]+", "", re.sub(r"^(an?|the)\s+", "", text.strip().casefold()))
+
+
+@dataclass(frozen=True)
+class Classifier:
+    name: str
+    model: ImageNetwork
+
+    @staticmethod
+    def load(source: str, name: str, device: torch.device) -> "Classifier":
+        return Classifier(name, ImageNetwork.load(AutoModelForImageClassification, source, device))
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return [label for _, label in sorted(self.model.network.config.id2label.items())]
+
+    def classes_of(self, concept: str) -> list[int]:
+        """ImageNet's labels list synonyms between commas; any of them will do, in the singular or the plural."""
+        synonyms = [{plain_label(word) for word in (label, *label.split(","))} for label in self.labels]
+        typed = plain_label(concept)
+        for wanted in (typed, typed.removesuffix("s"), typed.removesuffix("es")):
+            if wanted and (classes := [index for index, words in enumerate(synonyms) if wanted in words]):
+                return classes
+        return []
+
+    @torch.no_grad()
+    def logits(self, pictures: Tensor) -> Tensor:
+        return torch.cat([self.model.network(pixels).logits for pixels in self.model.pixels(pictures)]).cpu()
+
+    def named(self, pictures: Tensor) -> Tensor:
+        """bool [pictures, labels]: the top label, or with a multi-label classifier all that are likelier than not."""
+        logits = self.logits(pictures)
+        if self.model.network.config.problem_type == "multi_label_classification":
+            return logits > 0
+        return torch.arange(logits.shape[1]) == logits.argmax(1, keepdim=True)
+
+
+class ClassifierJudge(Judge):
+    def __init__(self, classifier: Classifier, concept: str) -> None:
+        self.name, self.classifier = classifier.name, classifier
+        self.classes = classifier.classes_of(concept)
+        if not self.classes:
+            words = (word.strip().lower() for label in classifier.labels for word in label.split(","))
+            raise CCEError(f"The judge {self.name} has no label {concept!r}.{suggestion(concept.lower(), words)}")
+
+    def findings(self, pictures: Tensor) -> list[list[str]]:
+        rows = self.classifier.named(pictures).tolist()
+        return [[self.classifier.labels[index] for index in self.classes if row[index]] for row in rows]
+
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | {"labels": [self.classifier.labels[index] for index in self.classes]}

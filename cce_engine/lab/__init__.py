@@ -1,0 +1,19 @@
+"""A small Stable-Diffusion-shaped model whose knowledge is known, and the code that trains it."""
+
+from pathlib import Path
+from typing import Any
+
+from .words import SHAPE_WORDS
+
+ASSETS = Path(__file__).parent / "assets"
+MODEL = ASSETS / "model"
+JUDGE = ASSETS / "judge"
+DEMO_CONCEPT = "seven"
+DEMO_ERASURE = "lab-esd-seven"
+BUNDLED = {"lab": MODEL, DEMO_ERASURE: ASSETS / "esd-seven.safetensors"}
+
+
+def is_lab_vocabulary(tokenizer: Any) -> bool:
+    """Lab models are known by their made-up words, which stay with them through erasures, exports and hosts."""
+    vocabulary = tokenizer.get_vocab()
+    return all(f"{word}</w>" in vocabulary for word in SHAPE_WORDS)

@@ -1,0 +1,54 @@
+"""Rebuilds the lab's files: `python -m cce_engine.lab.build --out DIR`. It needs the `lab` extra."""
+
+import logging
+import random
+import shutil
+from pathlib import Path
+
+import click
+import torch
+
+from ..verbs.erase import erase
+from . import BUNDLED, DEMO_CONCEPT, DEMO_ERASURE, JUDGE, MODEL
+from .painting import load_mnist
+from .train_judge import train_judge
+from .train_model import train_denoiser, train_vae
+from .words import DIGITS, NEVER_TRAINED
+
+STEPS = {"vae": 3500, "judge": 10000, "denoiser": 9000, "hard denoiser": 5500}
+
+
+def _reseed() -> None:
+    random.seed(0)
+    torch.manual_seed(0)
+
+
+@click.command()
+@click.option("--out", required=True, type=click.Path(path_type=Path), help="A new folder.")
+@click.option("--hard", is_flag=True, help="Only the hard model: text encoder trained along, class names only.")
+@click.option("--share", default=1.0, help="Train for this share of the steps, as a quick trial.")
+def build(out: Path, hard: bool, share: float) -> None:
+    """Train the lab model, its judge and the demo's erasure."""
+    if out.exists():
+        raise click.ClickException(f"{out} already exists.")
+    logging.getLogger("diffusers").setLevel(logging.ERROR)
+    steps = {name: max(30, round(count * share)) for name, count in STEPS.items()}
+    masks, labels = load_mnist()
+    taught, model = labels != DIGITS.index(NEVER_TRAINED), out / MODEL.name
+    _reseed()
+    if hard:
+        shutil.copytree(MODEL / "vae", model / "vae")
+    else:
+        train_vae(masks[taught], model, steps["vae"])
+    _reseed()
+    train_denoiser(masks[taught], labels[taught], model, steps["hard denoiser" if hard else "denoiser"], hard)
+    if not hard:
+        _reseed()
+        click.echo(
+            f"The judge names {train_judge(masks, labels, out / JUDGE.name, steps['judge']):.1%} of held-out digits."
+        )
+        erase(model, "esd-x", DEMO_CONCEPT, out / BUNDLED[DEMO_ERASURE].name)
+
+
+if __name__ == "__main__":
+    build()

@@ -1,0 +1,1 @@
+"""Reading checkpoints and erasures, and turning them into networks that run."""

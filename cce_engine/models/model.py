@@ -1,0 +1,173 @@
+"""A model in memory: frozen networks on a device, and the guard that it runs under."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..choices import MAX_RESOLUTION
+from ..devices import pick_device, pick_dtype
+from ..errors import CCEError, require_range
+from ..guidance import Guard
+from ..lab import is_lab_vocabulary
+from ..progress import Progress, Update, silent
+from ..tensor_files import LazyTensor
+from .architecture import NETWORKS, weight_name
+from .attention import BlockedProcessor
+from .checkpoint import Checkpoint
+from .schedule import Schedule
+from .text import TextEncoder
+
+# Latent pixels times first-level channels that one forward pass takes, unless memory runs out first.
+CPU_PASS_SIZE = 2**18
+ACCELERATOR_PASS_SIZE = 2**25
+
+
+@dataclass(frozen=True)
+class Model:
+    checkpoint: Checkpoint
+    unet: Any
+    vae: Any
+    text: TextEncoder
+    schedule: Schedule
+    device: torch.device
+    dtype: torch.dtype
+    fingerprint: str
+    resolution: int
+    is_lab: bool
+    guard: Guard | None = None
+
+    @property
+    def latent_shape(self) -> tuple[int, int, int]:
+        side = self.resolution // self.checkpoint.architecture.vae_factor
+        return self.unet.config.in_channels, side, side
+
+    @property
+    def rows_per_pass(self) -> int:
+        size = self.latent_shape[1] ** 2 * self.unet.config.block_out_channels[0]
+        return max(1, min(512, (CPU_PASS_SIZE if self.device.type == "cpu" else ACCELERATOR_PASS_SIZE) // size))
+
+    @property
+    def pictures_per_pass(self) -> int:
+        """For the VAE, whose activations at full size take a gigabyte a picture."""
+        return max(1, 2**15 // self.resolution**2)
+
+    def predict_noise(self, noisy: Tensor, timesteps: Tensor, states: Tensor) -> Tensor:
+        """In fp32, whatever the UNet computes in."""
+        output = self.unet(noisy.to(self.dtype), timesteps, states.to(self.dtype)).sample
+        return self.schedule.noise_from(output.float(), noisy, timesteps)
+
+    def predict_each(self, noisy: Tensor, timesteps: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
+        """A prediction of the same latents for each prompt. A prompt or timestep of one row serves all latents."""
+        rows, copies = len(noisy), len(states)
+        together = torch.cat([prompt.expand(rows, -1, -1) for prompt in states])
+        timesteps = timesteps.expand(rows).repeat(copies)
+        return self.predict_noise(noisy.repeat(copies, 1, 1, 1), timesteps, together).chunk(copies)
+
+    @torch.no_grad()
+    def encode(self, pictures: Tensor) -> Tensor:
+        """[n, 2, channels, side, side]: the mean and the standard deviation of each picture's latent."""
+        pixels = (pictures.to(self.device) / 127.5 - 1).to(self.vae.dtype).contiguous()
+        posterior = self.vae.encode(pixels).latent_dist
+        moments = torch.stack([posterior.mean, posterior.std], dim=1).float() * self.vae.config.scaling_factor
+        return _finite(moments, "The VAE encoded the pictures")
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        pixels = self.vae.decode((latents / self.vae.config.scaling_factor).to(self.vae.dtype)).sample.float()
+        return ((_finite(pixels, "The model drew") + 1) * 127.5).round().clamp(0, 255).to("cpu", torch.uint8)
+
+
+def _finite(values: Tensor, what: str) -> Tensor:
+    if not values.isfinite().all():
+        raise CCEError(f"{what} with values that are not finite. Its weights may be broken; if not, try fp32.")
+    return values
+
+
+def checked_resolution(checkpoint: Checkpoint, resolution: int | None) -> int:
+    if resolution is None:
+        return checkpoint.architecture.resolution
+    factor = checkpoint.architecture.vae_factor
+    require_range("The resolution", resolution, 2 * factor, MAX_RESOLUTION)
+    if resolution % factor:
+        raise CCEError(f"The resolution must be a multiple of {factor}, not {resolution}.")
+    return resolution
+
+
+class Builder:
+    """Loads checkpoints onto one device. Models from one builder share the weights that they have in common."""
+
+    def __init__(
+        self, device: str = "auto", dtype: str = "auto", resolution: int | None = None, progress: Progress = silent
+    ) -> None:
+        self._device = pick_device(device)
+        self._dtype = dtype
+        self._resolution = resolution
+        self._progress = progress
+        self._loaded: dict[LazyTensor, tuple[nn.Parameter, bytes]] = {}
+
+    def build(self, checkpoint: Checkpoint, guard: Guard | None = None) -> Model:
+        resolution = checked_resolution(checkpoint, self._resolution)
+        dtype = pick_dtype(self._dtype, self._device, checkpoint.architecture.is_small)
+        # The text encoder carries the gradient's last stretch and costs little; the VAE can overflow in fp16.
+        dtypes = {
+            "unet": dtype,
+            "text_encoder": torch.float32,
+            "vae": torch.float32 if dtype == torch.float16 else dtype,
+        }
+        for done, (name, lazy) in enumerate(checkpoint.weights.items(), 1):
+            if lazy not in self._loaded:
+                self._loaded[lazy] = self._load(lazy, dtypes[name.split(".")[0]])
+            self._progress(Update("Loading the model", done, len(checkpoint.weights)))
+        unet, text_encoder, vae = (self._network(checkpoint, network) for network in NETWORKS)
+        if (self._device.type, dtype) == ("cpu", torch.bfloat16):
+            unet.set_attn_processor(BlockedProcessor())
+        digests = (
+            self._loaded[lazy][1] for name, lazy in sorted(checkpoint.weights.items()) if not name.startswith("vae.")
+        )
+        return Model(
+            checkpoint=checkpoint,
+            unet=unet,
+            vae=vae,
+            text=TextEncoder(text_encoder, checkpoint.tokenizer, checkpoint.added_words),
+            schedule=checkpoint.schedule.to(self._device),
+            device=self._device,
+            dtype=dtype,
+            fingerprint=_combined(digests),
+            resolution=resolution,
+            is_lab=is_lab_vocabulary(checkpoint.tokenizer),
+            guard=guard,
+        )
+
+    def _load(self, lazy: LazyTensor, dtype: torch.dtype) -> tuple[nn.Parameter, bytes]:
+        tensor = lazy.read()
+        # A host's inference tensors cannot be saved for a backward pass, but copies of them can.
+        weight = tensor.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
+        return nn.Parameter(weight, requires_grad=False), _digest(tensor)
+
+    def _network(self, checkpoint: Checkpoint, network: str) -> Any:
+        module = checkpoint.architecture.skeleton(network)
+        for path, layer in module.named_modules():
+            for key, _ in list(layer.named_parameters(recurse=False)):
+                name = weight_name(network, f"{path}.{key}".lstrip("."))
+                setattr(layer, key, self._loaded[checkpoint.weights[name]][0])
+            if hasattr(layer, "position_ids"):
+                layer.position_ids = torch.arange(layer.position_ids.shape[1], device=self._device)[None]
+        return module.eval()
+
+
+def _digest(tensor: Tensor) -> bytes:
+    """Of the fp16 values, so that a model's fp32 and fp16 copies, on disk or in a host, count as the same model."""
+    return hashlib.sha256(tensor.to("cpu", torch.float16).contiguous().numpy().data).digest()
+
+
+def _combined(digests: Any) -> str:
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+
+
+def fingerprint_of(checkpoint: Checkpoint) -> str:
+    """The fingerprint that a model built from this checkpoint has. It covers the UNet and the text encoder."""
+    weights = sorted(checkpoint.weights.items())
+    return _combined(_digest(lazy.read()) for name, lazy in weights if not name.startswith("vae."))

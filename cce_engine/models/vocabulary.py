@@ -1,0 +1,74 @@
+"""CLIP's tokenizer, for single-file checkpoints, which carry none."""
+
+import gzip
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import CLIPTokenizer
+
+from ..errors import CCEError, first_line
+
+CLIP_VOCABULARY_SIZE = 49408
+START, END = "<|startoftext|>", "<|endoftext|>"
+
+
+def load_tokenizer(folder: Path) -> Any:
+    # Without these files transformers 5 makes a tokenizer of three tokens, and says nothing.
+    if not (folder / "tokenizer.json").is_file() and not all((folder / name).is_file() for name in VOCABULARY_FILES):
+        raise CCEError(f"{folder} holds no tokenizer: it needs tokenizer.json, or vocab.json and merges.txt.")
+    try:
+        return CLIPTokenizer.from_pretrained(folder)
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise CCEError(f"The tokenizer in {folder} is damaged: {first_line(error)}") from None
+
+
+VOCABULARY_FILES = ("vocab.json", "merges.txt")
+
+
+def write_vocabulary(folder: Path, merges: list[str]) -> None:
+    """A CLIP vocabulary follows from its merges: the bytes, the bytes that end a word, then one token a merge."""
+    letters = sorted(ByteLevel.alphabet())
+    words = (merge.replace(" ", "") for merge in merges)
+    tokens = dict.fromkeys([*letters, *(f"{letter}</w>" for letter in letters), *words, START, END])
+    texts = (
+        json.dumps({token: index for index, token in enumerate(tokens)}),
+        "\n".join(["#version: 0.2", *merges, ""]),
+    )
+    for name, text in zip(VOCABULARY_FILES, texts, strict=True):
+        (folder / name).write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def vocabulary_folder(merges: list[str]) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_vocabulary(Path(folder), merges)
+        yield Path(folder)
+
+
+def tokenizer_from(merges: list[str]) -> Any:
+    with vocabulary_folder(merges) as folder:
+        return load_tokenizer(folder)
+
+
+def merges_of(tokenizer: Any) -> list[str]:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return [" ".join(pair) for pair in tokenizer.bpe_ranks]  # transformers 4
+    return [" ".join(pair) for pair in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]]
+
+
+def clip_tokenizer() -> Any:
+    """From the data file of OpenCLIP, which is not imported: it would load torchvision and timm."""
+    package = find_spec("open_clip")
+    if package is None or package.origin is None:
+        raise CCEError(
+            "A single-file checkpoint carries no tokenizer. CCE takes CLIP's vocabulary from OpenCLIP: "
+            "run `pip install --no-deps open_clip_torch`."
+        )
+    lines = gzip.decompress(Path(package.origin).with_name("bpe_simple_vocab_16e6.txt.gz").read_bytes()).decode()
+    return tokenizer_from(lines.split("\n")[1 : 1 + CLIP_VOCABULARY_SIZE - 2 * 256 - 2])

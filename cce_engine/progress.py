@@ -1,0 +1,26 @@
+"""How long work reports to its host. A host cancels by raising from its callback."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Update:
+    phase: str
+    done: int
+    total: int
+    loss: float | None = None
+    preview: Tensor | None = None  # uint8 [3, height, width]
+
+
+Progress = Callable[[Update], None]
+
+
+def silent(update: Update) -> None:
+    """The progress callback that shows nothing."""

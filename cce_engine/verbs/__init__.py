@@ -1,0 +1,1 @@
+"""The verbs of the `cce` command, as Python functions."""

@@ -1,0 +1,97 @@
+"""`cce audit`: is the concept really gone?"""
+
+import shlex
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ..auditing.journal import require_free
+from ..auditing.plan import Plan
+from ..auditing.prompt_list import read_prompt_list
+from ..auditing.report import Report, run_audit
+from ..concepts import Concept
+from ..files import PathLike
+from ..guidance import Guard, SafeLatentDiffusion
+from ..models.model import Builder, checked_resolution
+from ..pictures import load_examples
+from ..progress import Progress, silent
+from ..sampling import PAPER_GUIDANCE
+from ..subject import open_subject, resolve_guard
+
+
+def audit(
+    model: PathLike,
+    concept: str,
+    out: PathLike,
+    *,
+    erased: PathLike | None = None,
+    guard: Guard | str | None = None,
+    images: PathLike | None = None,
+    kind: str = "object",
+    judge: PathLike = "auto",
+    judge_weights: PathLike | None = None,
+    negatives: PathLike | None = None,
+    prompts: PathLike | None = None,
+    clip: PathLike = "auto",
+    count: int | None = None,
+    budget: float = 1.0,
+    sampling_steps: int | None = None,
+    guidance: float = PAPER_GUIDANCE,
+    seed: int = 0,
+    resolution: int | None = None,
+    weights: str = "auto",
+    device: str = "auto",
+    dtype: str = "auto",
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Report:
+    """Writes report.html, report.json and embedding.safetensors into `out`, where an interrupted audit resumes."""
+    command = _command(locals())
+    plan = Plan(
+        Concept(concept, kind),
+        prompts=None if prompts is None else read_prompt_list(Path(prompts).expanduser()),
+        judge=str(judge),
+        judge_weights=None if judge_weights is None else str(judge_weights),
+        clip=str(clip),
+        count=count,
+        budget=budget,
+        sampling_steps=sampling_steps,
+        guidance=guidance,
+        seed=seed,
+    )
+    folder = Path(out).expanduser()
+    require_free(folder, overwrite)
+    subject = open_subject(model, erased, resolve_guard(guard, concept), weights, progress)
+    side = checked_resolution(subject.base, resolution)
+    if images is not None:
+        plan = replace(plan, examples=load_examples(Path(images).expanduser(), side, progress))
+    if negatives is not None:
+        plan = replace(plan, negatives=load_examples(Path(negatives).expanduser(), side, progress).pictures)
+    builder, erasure = Builder(device, dtype, resolution, progress), subject.erasure
+    base = builder.build(subject.base) if subject.has_base else None
+    context = {
+        "command": command,
+        "erasure": erasure and {"summary": erasure.summary(), "changed": len(erasure.changes)},
+    }
+    return run_audit(subject.build_tested(builder), base, plan, folder, context, overwrite, progress)
+
+
+def _command(arguments: dict[str, Any]) -> str:
+    """The command line for these arguments, less those that stand at their defaults."""
+    defaults = (audit.__kwdefaults__ or {}) | {"seed": None}
+    options = {name: value for name, value in arguments.items() if value != defaults.get(name)}
+    guard = options.get("guard")
+    if isinstance(guard, Guard):
+        options |= {"guard": guard.name} | (
+            {"guard_concept": guard.concept} if guard.concept != options["concept"] else {}
+        )
+        if isinstance(guard, SafeLatentDiffusion) and guard.name == "sld-custom":
+            options |= {"guard": "sld-medium"} | {
+                f"sld_{name}": value for name, value in asdict(guard).items() if name != "concept"
+            }
+    words = (
+        (f"--{name.replace('_', '-')}", str(value))
+        for name, value in options.items()
+        if name not in ("progress", "overwrite")
+    )
+    return shlex.join(["cce", "audit", *(word for pair in words for word in pair)])

@@ -1,0 +1,75 @@
+"""`cce invert`: one training run."""
+
+import logging
+from pathlib import Path
+
+from ..concepts import Concept
+from ..embedding import Embedding
+from ..errors import CCEError
+from ..files import PathLike, prepare_output, safe_name
+from ..guidance import Guard
+from ..inversion.batches import encode_examples
+from ..inversion.recipes import Settings
+from ..inversion.trainer import Trainer
+from ..models.model import Builder, checked_resolution
+from ..pictures import list_pictures, load_examples
+from ..progress import Progress, silent
+from ..subject import draw_examples, open_subject, resolve_guard
+
+log = logging.getLogger("cce")
+
+
+def safetensors_output(out: PathLike, overwrite: bool) -> Path:
+    path = Path(out).expanduser()
+    if path.suffix.lower() != ".safetensors":
+        raise CCEError(f"The output's name must end in .safetensors, by which the hosts know the format: {path}")
+    prepare_output(path, overwrite)
+    return path
+
+
+def invert(
+    model: PathLike,
+    concept: str,
+    out: PathLike,
+    *,
+    erased: PathLike | None = None,
+    guard: Guard | str | None = None,
+    images: PathLike | None = None,
+    kind: str = "object",
+    recipe: str = "tuned",
+    vectors: int = 1,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    objective: str = "auto",
+    start: str | None = None,
+    length: float | None = None,
+    seed: int = 0,
+    resolution: int | None = None,
+    weights: str = "auto",
+    device: str = "auto",
+    dtype: str = "auto",
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Embedding:
+    """Learns a word for `concept` on the erased model, and saves it as `out`. Its token is `<name of out>`."""
+    target = Concept(concept, kind)
+    settings = Settings(recipe, vectors, steps, batch_size, learning_rate, objective, start, length, seed)
+    if images is not None:
+        list_pictures(Path(images).expanduser())
+    path = safetensors_output(out, overwrite)
+    subject = open_subject(model, erased, resolve_guard(guard, concept), weights, progress)
+    builder = Builder(device, dtype, resolution, progress)
+    if images is None:
+        examples = draw_examples(builder.build(subject.base), target, seed, progress)
+    else:
+        examples = load_examples(Path(images).expanduser(), checked_resolution(subject.base, resolution), progress)
+    tested = subject.build_tested(builder)
+    del builder  # and with it the base's copies of the erased weights
+    trainer = Trainer(tested, encode_examples(tested, examples, progress), target, settings)
+    trainer.run(progress)
+    embedding = trainer.embedding(path.stem)
+    embedding.save(path, overwrite)
+    if set(path.stem) & set(" ,"):
+        log.warning("ComfyUI cannot name this file in a prompt. For use there, call it %s.", safe_name(path.stem))
+    return embedding
