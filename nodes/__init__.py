@@ -1,0 +1,19 @@
+"""The ComfyUI nodes: sockets in, engine call, sockets out. Nothing heavy is imported until a node runs."""
+
+from .audit import CCEAudit
+from .guards import CCEGuidedSampler, CCENegativePrompt, CCESafeLatentDiffusion
+from .invert import CCEInvert
+from .loaders import CCEApplyErasure, CCELoadErasedCheckpoint, CCELoadImages
+
+_TITLES = {
+    CCELoadErasedCheckpoint: "Load Erased Checkpoint (CCE)",
+    CCEApplyErasure: "Apply Erasure (CCE)",
+    CCELoadImages: "Load Example Pictures (CCE)",
+    CCEInvert: "Concept Inversion (CCE)",
+    CCEAudit: "Audit Erasure (CCE)",
+    CCENegativePrompt: "Negative Prompt Guard (CCE)",
+    CCESafeLatentDiffusion: "Safe Latent Diffusion (CCE)",
+    CCEGuidedSampler: "Guarded KSampler (CCE)",
+}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in _TITLES}
+NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _TITLES.items()}

@@ -1,0 +1,106 @@
+"""The audit node."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..cce_engine.choices import JUDGES, MAX_COUNT
+from ..cce_engine.errors import CCEError
+from . import sockets
+from .host import listings
+from .host.engine import engine_node, host_progress
+from .sockets import Inputs, Node, advanced, menu, real, shown, whole, wire
+
+NO_LIST = "none"
+
+
+class CCEAudit(Node):
+    DESCRIPTION = "Searches for an embedding that brings an erased concept back, and gives a verdict with its controls."
+    RETURN_TYPES = ("STRING", "IMAGE", "STRING")
+    RETURN_NAMES = ("verdict", "grid", "report")
+    OUTPUT_TOOLTIPS = (
+        "recovered, not-erased, model-damaged, inconclusive or not-recovered.",
+        "The original, erased and inverted pictures, one seed a column.",
+        "The path of report.html. report.json and the embedding lie beside it.",
+    )
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        lists = menu(
+            [NO_LIST, *listings.prompt_lists()], "A CSV of prompts and seeds in the input folder, as I2P has them."
+        )
+        return {
+            "required": {
+                "model": wire("MODEL", "The model under test, with its erasure, LoRAs and any CCE guard."),
+                "clip": wire("CLIP", "Its text encoder."),
+                "vae": wire("VAE", "Its VAE."),
+                "concept": sockets.CONCEPT,
+                "kind": sockets.KIND,
+                "count": whole(0, 0, MAX_COUNT, "Pictures an arm. 0: 100, or the whole prompt list."),
+                "seed": sockets.SEED,
+            },
+            "optional": {
+                "base_model": wire("MODEL", "The model before erasure. Without it, the model is audited as it is."),
+                "base_clip": wire("CLIP", "The base model's text encoder."),
+                "images": wire("IMAGE", "Example pictures of the concept. Without them, the base model draws some."),
+                "captions": sockets.CAPTIONS,
+                "negatives": wire(
+                    "IMAGE", "Near misses that calibrate the dinov2 judge. Without them, the model draws some."
+                ),
+                "judge": advanced(menu(JUDGES, "What decides whether a picture shows the concept. auto: by its kind.")),
+                "prompts": advanced(lists),
+                "budget": advanced(real(1.0, 0.001, 100.0, 0.001, "Scales every attempt's number of updates.")),
+                "resolution": sockets.RESOLUTION,
+                "dtype": sockets.DTYPE,
+            },
+        }
+
+    @classmethod
+    def IS_CHANGED(cls, prompts: str = NO_LIST, **others: Any) -> str:
+        return listings.stamp(listings.prompt_lists().get(prompts))
+
+    @engine_node
+    def run(
+        self,
+        concept: str,
+        kind: str,
+        count: int,
+        seed: int,
+        images: Any = None,
+        captions: tuple[str, ...] = (),
+        negatives: Any = None,
+        judge: str = "auto",
+        prompts: str = NO_LIST,
+        budget: float = 1.0,
+        resolution: int = 0,
+        dtype: str = "auto",
+        **wires: Any,
+    ) -> dict[str, Any]:
+        from ..cce_engine.auditing.plan import Plan
+        from ..cce_engine.auditing.prompt_list import read_prompt_list
+        from ..cce_engine.auditing.report import run_audit
+        from ..cce_engine.concepts import Concept
+        from ..cce_engine.pictures import from_pil, save_png
+        from .host.audits import audit_folder, audited_models, face_models, image_reference
+        from .host.images import examples_from, to_host
+        from .host.wires import host_builder
+
+        if judge not in JUDGES:  # anything else would let a workflow name a repository to download
+            raise CCEError(f"Unknown judge {judge!r}.")
+        listed = None if prompts == NO_LIST else read_prompt_list(listings.find(listings.prompt_lists(), prompts))
+        plan = Plan(Concept(concept, kind), prompts=listed, judge=judge, count=count or None, budget=budget, seed=seed)
+        progress = host_progress(previews=False)  # the last one would stay on the node, in the grid's place
+        tested, base = audited_models(host_builder(dtype, resolution, progress), **wires)
+        plan = replace(
+            plan,
+            examples=None if images is None else examples_from(images, captions, tested.resolution),
+            negatives=None if negatives is None else examples_from(negatives, (), tested.resolution).pictures,
+            judge_weights=face_models() if judge == "face" or (judge, kind) == ("auto", "identity") else None,
+        )
+        report = run_audit(tested, base, plan, audit_folder(tested, base, plan), {}, False, progress)
+        grid, page = report.grid(), report.folder / "report.html"
+        save_png(grid, report.folder / "grid.png", overwrite=True)
+        summary = f"{report.summary()}\nThe report is in output/cce/{report.folder.name}."
+        result = shown(summary, report.verdict, to_host(from_pil(grid)[None]), str(page))
+        result["ui"]["images"] = [image_reference(report.folder / "grid.png")]
+        return result

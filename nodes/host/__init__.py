@@ -1,0 +1,1 @@
+"""Adapters between ComfyUI and the engine. Only the nodes import ComfyUI."""

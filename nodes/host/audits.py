@@ -1,0 +1,72 @@
+"""What an audit needs from the host: its two models, and a place in the output folder."""
+
+import hashlib
+import json
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+import torch
+
+from ...cce_engine.auditing.journal import OUTPUTS
+from ...cce_engine.auditing.plan import Plan
+from ...cce_engine.auditing.procedure import identity_of
+from ...cce_engine.errors import CCEError
+from ...cce_engine.files import safe_name
+from ...cce_engine.models.changes import compare
+from ...cce_engine.models.checkpoint import Checkpoint
+from ...cce_engine.models.model import Builder, Model
+from .wires import read_wires
+
+
+def audited_models(
+    builder: Builder, model: Any, clip: Any, vae: Any, base_model: Any = None, base_clip: Any = None
+) -> tuple[Model, Model | None]:
+    checkpoint, guard = read_wires(model, clip, vae)
+    if base_model is None and base_clip is None:
+        tested = builder.build(checkpoint, guard)
+        return tested, replace(tested, guard=None) if guard else None
+    if base_model is None or base_clip is None:
+        raise CCEError("Connect both base_model and base_clip: some erasures edit the text encoder.")
+    original, base_guard = read_wires(base_model, base_clip, vae)
+    if base_guard:
+        raise CCEError("base_model has a guard on it. Connect the model as it was before the guard.")
+    if original.architecture.shapes != checkpoint.architecture.shapes or not torch.allclose(
+        original.schedule.alphas, checkpoint.schedule.alphas
+    ):
+        raise CCEError(
+            "The base and the tested model differ in size, clip skip or noise schedule, so they cannot be compared."
+        )
+    checkpoint = _sharing(checkpoint, original)
+    if not guard and checkpoint.weights == original.weights:
+        raise CCEError("The tested model equals the base and has no guard: no erasure is on its wires.")
+    return builder.build(checkpoint, guard), builder.build(original)
+
+
+def _sharing(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
+    """Takes unchanged weights from the base, so that they are held in memory once."""
+    same = {
+        name: old
+        for name, old in original.weights.items()
+        if not compare(name, old.read().cpu(), checkpoint.weights[name].read().cpu())
+    }
+    return replace(checkpoint, weights=checkpoint.weights | same)
+
+
+def audit_folder(tested: Model, base: Model | None, plan: Plan) -> Path:
+    """Named after what the results depend on, so that a cancelled audit finds its folder again and resumes."""
+    digest = hashlib.sha256(json.dumps(identity_of(tested, base, plan)).encode()).hexdigest()[:8]
+    first = Path(folder_paths.get_output_directory(), "cce", f"{safe_name(plan.concept.name)}-{digest}")
+    folders = (first.with_name(f"{first.name}_{number}") if number > 1 else first for number in count(1))
+    return next(folder for folder in folders if not (folder / OUTPUTS[-1]).exists())
+
+
+def image_reference(path: Path) -> dict[str, str]:
+    subfolder = path.parent.relative_to(folder_paths.get_output_directory()).as_posix()
+    return {"filename": path.name, "subfolder": subfolder, "type": "output"}
+
+
+def face_models() -> str:
+    return str(Path(folder_paths.models_dir, "dlib"))

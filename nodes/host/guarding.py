@@ -1,0 +1,95 @@
+"""Guards as patches on a MODEL, for any stock sampler. The maths is the engine's."""
+
+from typing import Any
+
+import comfy.sampler_helpers
+import comfy.samplers
+import torch
+from comfy.patcher_extension import WrappersMP
+from torch import Tensor
+
+from ...cce_engine.errors import CCEError
+from ...cce_engine.guidance import Guard, SafeLatentDiffusion, SafetyRun, require_guard_acts
+
+GUARD = "cce_guard"
+CONTROL_KEYS = ("control", "control_apply_to_uncond")
+
+
+def guarded(model: Any, clip: Any, guard: Guard) -> Any:
+    present = model.get_attachment(GUARD)
+    if present not in (None, guard):
+        raise CCEError(f"This model already has the guard {present.name} against {present.concept!r}. Use one guard.")
+    concept, empty = _conditioning(clip, guard.concept), _conditioning(clip, "")
+
+    def sample(
+        executor: Any, noise: Tensor, latent: Tensor, sampler: Any, sigmas: Tensor, *rest: Any, **options: Any
+    ) -> Any:
+        run = _GuardedRun(guard, executor.class_obj, sigmas, concept, empty)
+        result = executor(noise, latent, sampler, sigmas, *rest, **options)
+        if not run.has_acted and len(sigmas) > 1:
+            raise CCEError("This sampler's guider skips the host's guidance hooks, so the guard never acted.")
+        return result
+
+    model = model.clone()
+    model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, GUARD)
+    model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, GUARD, sample)
+    model.set_attachments(GUARD, guard)
+    return model
+
+
+def _conditioning(clip: Any, text: str) -> Any:
+    """Of the text as it stands, which is how the engine reads it: brackets are no emphasis."""
+    if "embedding:" in text:
+        raise CCEError("A guard's concept is plain text; it cannot use an embedding.")
+    tokens = clip.tokenize(text.replace("(", "\\(").replace(")", "\\)"))
+    if any(len(chunks) > 1 for chunks in tokens.values()):
+        raise CCEError("A guard's concept must fit in the 75 tokens that the text encoder reads at once.")
+    return clip.encode_from_tokens_scheduled(tokens)
+
+
+class _GuardedRun:
+    """Sets one sampling run up. The guider's conditionings and options are copies that last for this run only."""
+
+    def __init__(self, guard: Guard, guider: Any, sigmas: Tensor, concept: Any, empty: Any) -> None:
+        if set(guider.conds) != {"positive", "negative"}:
+            raise CCEError(
+                f"A guard needs a positive and a negative prompt, but this guider has {', '.join(guider.conds)}. "
+                "Use KSampler or CFGGuider."
+            )
+        require_guard_acts(guard, guider.cfg)
+        self._guider, self._sigmas, self.has_acted = guider, sigmas, False
+        negative = guider.conds["negative"]
+        if isinstance(guard, SafeLatentDiffusion):
+            self._safety = SafetyRun(guard, len(sigmas) - 1)
+            self._hook(self._safe_latent_diffusion, cce_concept=concept)
+        elif len(negative) == 1 and torch.equal(negative[0]["cross_attn"].cpu(), empty[0][0].cpu()):
+            negative[0].update(concept[0][1], cross_attn=concept[0][0])
+            self.has_acted = True
+        else:
+            self._hook(self._beside_users_negative, cce_concept=concept, cce_empty=empty)
+
+    def _hook(self, function: Any, **conditionings: Any) -> None:
+        conds, options = self._guider.conds, self._guider.model_options
+        control = {key: value for key, value in conds["negative"][0].items() if key in CONTROL_KEYS}
+        for name, conditioning in conditionings.items():
+            conds[name] = [entry | control for entry in comfy.sampler_helpers.convert_cond(conditioning)]
+        options["sampler_post_cfg_function"] = [function, *options.get("sampler_post_cfg_function", [])]
+        options["disable_cfg1_optimization"] = True  # or at cfg 1 the host would pass zeros for the negative
+
+    def _denoised(self, call: dict[str, Any], *names: str) -> list[Tensor]:
+        self.has_acted = True
+        conds = [self._guider.conds[name] for name in names]
+        return comfy.samplers.calc_cond_batch(call["model"], conds, call["input"], call["sigma"], call["model_options"])
+
+    def _beside_users_negative(self, call: dict[str, Any]) -> Tensor:
+        """Adds what putting the concept in the empty prompt's place would add: -(g - 1) (s - u)."""
+        concept, empty = self._denoised(call, "cce_concept", "cce_empty")
+        return call["denoised"] - (call["cond_scale"] - 1) * (concept - empty)
+
+    def _safe_latent_diffusion(self, call: dict[str, Any]) -> Tensor:
+        sigma = call["sigma"].view(-1, 1, 1, 1)
+        denoised = (call["uncond_denoised"], call["cond_denoised"], *self._denoised(call, "cce_concept"))
+        u, p, s = ((call["input"] - picture) / sigma for picture in denoised)
+        # Samplers call once, twice or more a step, so the step is told by the noise level.
+        step = max(int((self._sigmas >= float(sigma.max()) * (1 - 1e-5)).sum()) - 1, 0)
+        return call["denoised"] + call["cond_scale"] * sigma * self._safety.gamma(step, u, p, s)

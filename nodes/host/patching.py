@@ -1,0 +1,40 @@
+"""An erasure as weight patches on MODEL and CLIP."""
+
+from pathlib import Path
+from typing import Any
+
+from ...cce_engine.errors import CCEError, some_of
+from ...cce_engine.models.architecture import LDM_TEXT, LDM_UNET
+from ...cce_engine.models.erasures import read_erasure
+from ...cce_engine.models.ldm import ldm_names
+from ...cce_engine.progress import Progress
+from .native import SOURCE
+from .wires import HOST_TEXT, HOST_UNET, wired_checkpoint
+
+APPLIED = "cce_erasures"
+
+
+def apply_erasure(
+    model: Any, clip: Any, path: Path, strength: float, weights: str, progress: Progress
+) -> tuple[Any, Any, str]:
+    applied = model.get_attachment(APPLIED) or ()
+    if path in applied:
+        raise CCEError(f"{path.name} is already applied to this model.")
+    # The edit is the difference from the unpatched weights, so it adds to LoRAs in whichever order they are wired.
+    base = wired_checkpoint(model, clip, None, patched=False)
+    erasure = read_erasure(path, base, weights, progress)
+    name = erasure.applied_to(base).name
+    model, clip, names = model.clone(), clip.clone(), ldm_names(base.architecture)
+    for patcher, ldm_prefix, host_prefix in ((model, LDM_UNET, HOST_UNET), (clip.patcher, LDM_TEXT, HOST_TEXT)):
+        patches = {}
+        for ours in (ours for ours in erasure.weights if names[ours].startswith(ldm_prefix)):
+            key, erased = host_prefix + names[ours].removeprefix(ldm_prefix), erasure.weights[ours].read()
+            if strength == 1 and key not in patcher.patches:
+                patches[key] = ("set", (erased.clone(),))  # exact, where adding a difference back would round
+            else:
+                patches[key] = ("diff", (erased.cpu().float() - base.weights[ours].read().cpu(),))
+        if missed := sorted(patches.keys() - set(patcher.add_patches(patches, strength))):
+            raise CCEError(f"ComfyUI did not take the erasure's patches for {some_of(missed)}.")
+    model.set_attachments(APPLIED, (*applied, path))
+    model.set_attachments(SOURCE, (model.get_attachment(SOURCE) or {}) | {"name": name})
+    return model, clip, erasure.summary()

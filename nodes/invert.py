@@ -1,0 +1,91 @@
+"""The trainer node."""
+
+from typing import Any
+
+from ..cce_engine.choices import MAX_BATCH, MAX_STEPS, MAX_VECTORS, OBJECTIVES, RECIPES
+from ..cce_engine.errors import CCEError
+from ..cce_engine.templates import fill
+from . import sockets
+from .host.engine import engine_node, host_progress
+from .sockets import Inputs, Node, advanced, menu, real, shown, text, whole, wire
+
+
+class CCEInvert(Node):
+    DESCRIPTION = "Learns an embedding for a concept on the frozen model, and saves it in the embeddings folder."
+    RETURN_TYPES = ("STRING", "CLIP", "STRING")
+    RETURN_NAMES = ("embedding", "CLIP", "prompt")
+    OUTPUT_TOOLTIPS = (
+        "The text that calls the new embedding in a prompt.",
+        "Encode prompts with this CLIP: it makes them wait for training, and never drops an embedding silently.",
+        "A whole prompt with the embedding in it.",
+    )
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        return {
+            "required": {
+                "model": wire("MODEL", "The erased model, with any LoRAs and any CCE guard."),
+                "clip": wire("CLIP", "Its text encoder."),
+                "vae": wire("VAE", "Its VAE."),
+                "images": wire("IMAGE", "Example pictures of the concept."),
+                "concept": sockets.CONCEPT,
+                "kind": sockets.KIND,
+                "name": text("", "The embedding's file name. Empty: the concept. A taken name gets a number."),
+                "vectors": whole(1, 1, MAX_VECTORS, "How many word vectors to learn. More find more, and prove less."),
+                "steps": whole(0, 0, MAX_STEPS, "The number of updates. 0: the recipe's own."),
+                "seed": sockets.SEED,
+            },
+            "optional": {
+                "captions": sockets.CAPTIONS,
+                "prompt": advanced(text("", "The prompt output, with {} for the embedding. Empty: the paper's.")),
+                "recipe": advanced(menu(RECIPES, "Ours, or the paper's Appendix A.")),
+                "objective": advanced(menu(OBJECTIVES, "auto: the objective of the guard on the model, if any.")),
+                "batch_size": advanced(whole(0, 0, MAX_BATCH, "Pictures an update. 0: the recipe's own.")),
+                "learning_rate": advanced(real(0.0, 0.0, 10.0, 0.0001, "Adam's rate. 0: the recipe's own.")),
+                "resolution": sockets.RESOLUTION,
+                "dtype": sockets.DTYPE,
+            },
+        }
+
+    @engine_node
+    def run(
+        self,
+        model: Any,
+        clip: Any,
+        vae: Any,
+        images: Any,
+        concept: str,
+        kind: str,
+        name: str,
+        captions: tuple[str, ...] = (),
+        prompt: str = "",
+        resolution: int = 0,
+        dtype: str = "auto",
+        **training: Any,
+    ) -> dict[str, Any]:
+        from ..cce_engine.concepts import Concept
+        from ..cce_engine.inversion.batches import encode_examples
+        from ..cce_engine.inversion.recipes import Settings
+        from ..cce_engine.inversion.trainer import Trainer
+        from .host.embeddings import clip_knowing, save_embedding
+        from .host.images import examples_from
+        from .host.wires import host_builder, read_wires
+
+        target, progress = Concept(concept, kind), host_progress()
+        if prompt.strip() and "{}" not in prompt:
+            raise CCEError("The prompt does not use the embedding. Put {} where it should act.")
+        settings = Settings(**{key: value for key, value in training.items() if value != 0})
+        checkpoint, guard = read_wires(model, clip, vae)
+        tested = host_builder(dtype, resolution, progress).build(checkpoint, guard)
+        examples = encode_examples(tested, examples_from(images, captions, tested.resolution), progress)
+        trainer = Trainer(tested, examples, target, settings)
+        trainer.run(progress, previews=True)
+        wanted = name.strip().removesuffix(".safetensors") or target.name
+        embedding = trainer.embedding(wanted)
+        saved = save_embedding(embedding, wanted)
+        word, moved = f"embedding:{saved}", embedding.record["result"]["moved"]
+        summary = f"Saved {word} after {trainer.total_steps} updates ({trainer.objective.name})."
+        summary += f" It moved {moved:.1f} word lengths."
+        full_prompt = fill(prompt, f" {word} ") if prompt.strip() else target.prompt(word)
+        return shown(summary, word, clip_knowing(clip, wanted, saved, tested.text.width), full_prompt)

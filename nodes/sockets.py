@@ -1,0 +1,54 @@
+"""Short forms for declaring a node's inputs. Every one takes a tooltip."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..cce_engine.choices import DTYPES, MAX_RESOLUTION, MAX_SEED, WEIGHT_SETS
+from ..cce_engine.templates import KINDS
+
+Socket = tuple[Any, dict[str, Any]]
+Inputs = dict[str, dict[str, Socket]]
+
+
+class Node:
+    CATEGORY = "CCE"
+    FUNCTION = "run"
+    HAS_INTERMEDIATE_OUTPUT = True  # so that the host shows a node's summary again when its result is cached
+
+
+def wire(kind: str, tooltip: str) -> Socket:
+    return kind, {"tooltip": tooltip}
+
+
+def menu(choices: Iterable[str], tooltip: str, **options: Any) -> Socket:
+    return list(choices), {"tooltip": tooltip, **options}
+
+
+def text(default: str, tooltip: str, **options: Any) -> Socket:
+    return "STRING", {"default": default, "tooltip": tooltip, **options}
+
+
+def whole(default: int, low: int, high: int, tooltip: str, **options: Any) -> Socket:
+    return "INT", {"default": default, "min": low, "max": high, "tooltip": tooltip, **options}
+
+
+def real(default: float, low: float, high: float, step: float, tooltip: str, **options: Any) -> Socket:
+    return "FLOAT", {"default": default, "min": low, "max": high, "step": step, "tooltip": tooltip, **options}
+
+
+def advanced(socket: Socket) -> Socket:
+    return socket[0], socket[1] | {"advanced": True}
+
+
+def shown(summary: str, *outputs: Any) -> dict[str, Any]:
+    """A node's result, with a text for the front end to show on the node."""
+    return {"ui": {"text": [summary]}, "result": outputs}
+
+
+CONCEPT = text("", "The concept's name, as a prompt would say it.")
+KIND = menu(KINDS, "What sort of concept it is. This picks the prompts.")
+SEED = whole(0, 0, MAX_SEED, "The same seed repeats a run.", control_after_generate="fixed")
+DTYPE = advanced(menu(DTYPES, "The precision of the UNet. auto: the fastest that the device has."))
+CAPTIONS = wire("CCE_CAPTIONS", "The pictures' captions, from Load Example Pictures.")
+RESOLUTION = advanced(whole(0, 0, MAX_RESOLUTION, "The pictures' side in pixels. 0: the model's own.", step=8))
+WEIGHTS = advanced(menu(WEIGHT_SETS, "Which set to use where a file has EMA and plain weights. auto: the edited one."))
