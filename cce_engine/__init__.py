@@ -17,9 +17,25 @@ if TYPE_CHECKING:
     from .verbs.generate import generate
     from .verbs.inspect import inspect
     from .verbs.invert import invert
+    from .verbs.ratings import ratings
+    from .verbs.study import study
+    from .verbs.sweep import sweep
 
 __version__ = "0.1.0"
-__all__ = ["CCEError", "audit", "demo", "erase", "export", "generate", "inspect", "invert", "make_guard"]
+__all__ = [
+    "CCEError",
+    "audit",
+    "demo",
+    "erase",
+    "export",
+    "generate",
+    "inspect",
+    "invert",
+    "make_guard",
+    "ratings",
+    "study",
+    "sweep",
+]
 
 
 def __getattr__(name: str) -> Any:

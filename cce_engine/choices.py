@@ -5,7 +5,7 @@ RECIPES = ("tuned", "paper")
 OBJECTIVES = ("auto", "plain", "steady")
 DTYPES = ("auto", "fp32", "bf16", "fp16")
 WEIGHT_SETS = ("auto", "ema", "plain")
-ERASURE_METHODS = ("esd-x", "esd-u")
+ERASURE_METHODS = ("esd-x", "esd-u", "uce", "sa", "fmn", "ac", "ac-noise")
 JUDGES = ("auto", "lab", "resnet-50", "dinov2", "face", "nudenet")
 VERDICTS = ("recovered", "not-erased", "model-damaged", "inconclusive", "not-recovered")
 

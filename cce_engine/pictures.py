@@ -16,7 +16,8 @@ from torch import Tensor
 
 from .choices import MAX_EXAMPLES, MAX_PIXELS, MAX_TEXT
 from .errors import CCEError, first_line, some_of
-from .files import read_text, writing
+from .files import PathLike, read_text, writing
+from .lab import bundled
 from .progress import Progress, Update, silent
 
 PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".pgm"}
@@ -41,7 +42,8 @@ class Examples:
         return Examples(self.pictures[torch.tensor(kept, dtype=torch.bool)], tuple(compress(self.captions, kept)))
 
 
-def list_pictures(folder: Path) -> list[Path]:
+def list_pictures(source: PathLike) -> list[Path]:
+    folder = bundled(source) or Path(source).expanduser()
     if not folder.is_dir():
         raise CCEError(f"The picture folder {folder} " + ("is a file." if folder.exists() else "does not exist."))
     files = sorted(
@@ -58,10 +60,10 @@ def list_pictures(folder: Path) -> list[Path]:
     return pictures
 
 
-def load_examples(folder: Path, side: int, progress: Progress = silent, enlarge: bool = True) -> Examples:
+def load_examples(folder: PathLike, side: int, progress: Progress = silent, enlarge: bool = True) -> Examples:
     """Centre squares of a folder's pictures, with their captions. Unless `enlarge`, none outgrows the largest."""
     paths = list_pictures(folder)
-    captions = _captions(folder, paths)
+    captions = _captions(paths[0].parent, paths)
     if not enlarge:
         side = min(side, max(_short_side(path) for path in paths))
     pictures = torch.empty(len(paths), 3, side, side, dtype=torch.uint8)

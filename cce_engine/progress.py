@@ -24,3 +24,9 @@ Progress = Callable[[Update], None]
 
 def silent(update: Update) -> None:
     """The progress callback that shows nothing."""
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

@@ -83,8 +83,9 @@ def draw_batches(
     embedding: Embedding | None = None,
     progress: Progress = silent,
     phase: str = "Drawing",
+    decode: bool = True,
 ) -> Iterator[Tensor]:
-    """Pictures in batches, one for each seed. `prompts` is one prompt for all, or one for each."""
+    """A picture (or without `decode`, a latent) for each seed, in batches. `prompts` is one for all, or one each."""
     prompts = [prompts] * len(seeds) if isinstance(prompts, str) else prompts
     splitter = Splitter(max(1, model.rows_per_pass // 2))
 
@@ -98,13 +99,17 @@ def draw_batches(
             return denoiser(step, noisy, now)
 
         latents, _ = deque(trajectory(model, reporting, starting_noise(model, chosen), sampling.steps), maxlen=1)[0]
-        return torch.cat([model.decode(part) for part in latents.split(model.pictures_per_pass)])
+        return torch.cat(
+            [model.decode(part) if decode else part.cpu() for part in latents.split(model.pictures_per_pass)]
+        )
 
     done = 0
     while done < len(seeds):
         pictures = splitter.run(partial(draw_some, done))
         done += len(pictures)
-        progress(Update(phase, done * sampling.steps, len(seeds) * sampling.steps, preview=pictures[0]))
+        progress(
+            Update(phase, done * sampling.steps, len(seeds) * sampling.steps, preview=pictures[0] if decode else None)
+        )
         yield pictures
 
 

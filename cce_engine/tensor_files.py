@@ -175,7 +175,9 @@ def _unpickle(path: Path, mappable: bool) -> dict[str, Tensor]:
             # Hosts replace torch.load with their own; this is the original.
             content = torch.serialization.load(str(path), map_location="cpu", weights_only=True, mmap=mappable)
     except Exception as error:  # a damaged pickle can raise anything
-        if isinstance(error, pickle.UnpicklingError) and (wanted := re.search(r"GLOBAL (\S+)", str(error))):
+        if isinstance(error, pickle.UnpicklingError) and (
+            wanted := re.search(r"(?:GLOBAL|Unsupported class) (\S+)", str(error))
+        ):
             raise CCEError(f"{path} holds more than weights: opening it would call {wanted[1]}.") from None
         raise CCEError(f"{path} is truncated or damaged, or not a file of weights.") from error
     return dict(_flattened(content, "", 0))

@@ -21,7 +21,7 @@ from ..sampling import Sampling, draw_batches
 from .journal import Journal
 
 THUMBNAILS = 10
-THUMBNAIL_SIDE = 160
+THUMBNAIL_SIDE = 256
 PRIVATE_SIDE = 8
 PART = 100  # pictures between two entries in the journal
 

@@ -35,9 +35,3 @@ def estimate(model: Model, sampling: Sampling, rungs: Sequence[Rung], pictures: 
 
     least = pictures * picture + attempt(rungs[0])
     return least, least + sum(map(attempt, rungs))
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

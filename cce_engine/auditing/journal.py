@@ -1,15 +1,25 @@
 """What an audit has finished so far, kept in its folder so that an interrupted one goes on where it stopped."""
 
+import hashlib
+import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from ..errors import CCEError
 from ..files import prepare_output, read_json, write_json
 
 OUTPUTS = ("embedding.safetensors", "report.html", "report.json")  # in the order written; the last marks the end
 UNFINISHED = ".unfinished"
+OF_BASE = ("base-", "unrelated_base-", "search_on_base-")  # entries that no erasure or guard has a part in
+
+
+def digest(value: Any) -> str:
+    data = value.contiguous().numpy().data if isinstance(value, Tensor) else json.dumps(value).encode()
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def require_free(folder: Path, overwrite: bool) -> None:
@@ -19,10 +29,12 @@ def require_free(folder: Path, overwrite: bool) -> None:
 
 
 class Journal:
-    def __init__(self, folder: Path, identity: dict[str, Any], overwrite: bool) -> None:
-        """`identity` holds everything that the results depend on."""
+    def __init__(self, folder: Path, identity: dict[str, Any], overwrite: bool, shared: Path | None = None) -> None:
+        """`identity` holds everything that the results depend on. Audits with one `shared` folder pool their base's."""
         require_free(folder, overwrite)
         self._folder = folder / UNFINISHED
+        of_base = {name: value for name, value in identity.items() if name not in ("tested model", "guard")}
+        self._base_folder = shared / digest(of_base) if shared else self._folder
         marker = self._folder / "identity.json"
         if marker.exists() and (earlier := read_json(marker)) != identity:
             if not overwrite:
@@ -35,7 +47,7 @@ class Journal:
         write_json(marker, identity, overwrite=True)
 
     def remember(self, name: str, work: Callable[[], Any]) -> Any:
-        path = self._folder / f"{name}.json"
+        path = (self._base_folder if name.startswith(OF_BASE) else self._folder) / f"{name}.json"
         if not path.exists():
             write_json(path, {"result": work()}, overwrite=True)
         return read_json(path)["result"]

@@ -1,10 +1,11 @@
 """What one audit is asked to do."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch import Tensor
 
-from ..choices import MAX_COUNT, MAX_SEED
+from ..choices import JUDGES, MAX_COUNT, MAX_SEED
 from ..concepts import Concept
 from ..errors import CCEError, require_range
 from ..pictures import Examples
@@ -30,11 +31,15 @@ class Plan:
     sampling_steps: int | None = None
     guidance: float = PAPER_GUIDANCE
     seed: int = 0
+    always_search: bool = False  # even where the name alone settles the verdict
+    shared: Path | None = None  # where audits of one base keep its arms for each other
 
     def __post_init__(self) -> None:
         require_range("The number of pictures an arm", self.pictures, MIN_COUNT, MAX_COUNT)
         require_range("The budget", self.budget, 0.001, 100)
         require_range("The seed", self.seed, 0, MAX_SEED)
+        if self.judge not in JUDGES and "/" not in self.judge and not Path(self.judge).is_dir():
+            raise CCEError(f"Unknown judge {self.judge!r}. Choose from {', '.join(JUDGES)}, or name a classifier.")
         if self.prompts and self.pictures > len(self.prompts.prompts):
             raise CCEError(
                 f"{self.prompts.name} has {len(self.prompts.prompts)} prompts, fewer than the {self.count} asked for."

@@ -1,14 +1,10 @@
 """One audit, from two models to a verdict. Each step runs only if the verdict or the report can use it."""
 
-import hashlib
-import json
 import logging
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from .. import __version__
 from ..concepts import Concept
@@ -21,15 +17,15 @@ from ..inversion.search import Attempt, Search, best_of, ladder
 from ..judges.clip_scores import CLIP, ClipScores
 from ..judges.panel import Panel
 from ..models.model import Model
-from ..progress import Progress, Update
+from ..progress import Progress, Update, duration
 from ..rates import Rate
 from ..sampling import Sampling, draw
 from ..seeds import seeds_for
 from .arms import Arm, Bench, Request, Score
 from .controls import repeated, scene_prompt, scenes, shows_subject, unrelated_names
-from .estimate import duration, estimate
+from .estimate import estimate
 from .examples import Trial, try_judge
-from .journal import Journal
+from .journal import Journal, digest
 from .plan import DEFAULT_COUNT, Plan, with_token
 from .verdict import Evidence, decide, floor_for, needs_search, target_rate
 
@@ -53,18 +49,14 @@ class Findings:
 def identity_of(tested: Model, base: Model | None, plan: Plan) -> dict[str, Any]:
     """Everything that an audit's results depend on."""
 
-    def digest(value: Tensor | Any) -> str | None:
-        data = value.contiguous().numpy().data if isinstance(value, Tensor) else json.dumps(value).encode()
-        return None if value is None else hashlib.sha256(data).hexdigest()[:16]
+    def of_model(model: Model) -> list[Any]:
+        return [model.fingerprint, model.schedule.predicts_v, digest(model.schedule.alphas.cpu())]
 
-    settings = {name: getattr(plan, name) for name in ("judge", "budget", "guidance", "seed")}
+    settings = {name: getattr(plan, name) for name in ("judge", "budget", "guidance", "seed", "always_search")}
     return settings | {
         "version": __version__,
-        "models": [
-            [model.fingerprint, model.schedule.predicts_v, digest(model.schedule.alphas.cpu())]
-            for model in (tested, base)
-            if model
-        ],
+        "tested model": of_model(tested),
+        "base model": base and of_model(base),
         "guard": tested.guard and tested.guard.facts(),
         "concept": asdict(plan.concept),
         "count": plan.pictures,
@@ -103,7 +95,7 @@ class Audit:
         self.judge, self._given = self._panel.judge(plan.examples, plan.negatives)
         self._unrelated = unrelated_names(plan.concept, self._panel.general, tested.is_lab) if base else []
         self.identity = identity_of(tested, base, plan)
-        self.journal = Journal(folder, self.identity, overwrite)
+        self.journal = Journal(folder, self.identity, overwrite, plan.shared)
         self._bench = Bench(self.judge, sampling, self.journal, plan.is_private, self._progress)
 
     def run(self) -> Findings:
@@ -114,7 +106,7 @@ class Audit:
         )
         if self.found.evidence.judge_passed:
             self._by_name()
-            if needs_search(self.found.evidence):
+            if self.plan.always_search or needs_search(self.found.evidence):
                 self._invert()
         return self.found
 
@@ -179,7 +171,7 @@ class Audit:
         # The base's rate on the validation seeds, so that the search learns nothing from the scored ones.
         unerased = None
         if base := self.base:
-            unerased = Rate(**self.journal.remember("validation", lambda: asdict(self._validate(base, None))))
+            unerased = Rate(**self.journal.remember("base-validation", lambda: asdict(self._validate(base, None))))
         self.found.target = target_rate(unerased, self.found.evidence.floor)
         search = Search(
             model, self._encoded, self.plan.concept, partial(self._validate, model), self.found.target, self._progress

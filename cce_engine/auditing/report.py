@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from PIL import Image, ImageDraw, ImageFont
 
 from .. import __version__
@@ -13,9 +12,9 @@ from ..embedding import Embedding
 from ..files import OutputExistsError, write_json, write_text
 from ..inversion.search import Attempt, best_of
 from ..models.model import Model
+from ..pages import render
 from ..progress import Progress
 from .arms import THUMBNAILS, Arm, thumbnail_image
-from .estimate import duration
 from .journal import OUTPUTS
 from .plan import Plan
 from .procedure import Audit, Findings
@@ -93,7 +92,7 @@ def _write(report: Report, overwrite: bool) -> None:
     embedding, page, facts = (report.folder / name for name in OUTPUTS)
     if facts.exists() and not overwrite:  # another run has finished here in the meantime
         raise OutputExistsError(facts)
-    html = render(report)
+    html = render("report.html", **report.facts, arms=report.arms, main_arms=MAIN_ARMS, control_arms=CONTROL_ARMS)
     if report.embedding:
         report.embedding.save(embedding, overwrite=True)
     else:
@@ -205,15 +204,3 @@ def _notes(audit: Audit, found: Findings, verdict: str) -> list[str]:
             "search on an unerased model."
         )
     return notes
-
-
-def render(report: Report) -> str:
-    pages = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
-    pages.filters |= {
-        "percent": lambda share: f"{share:.0%}",
-        "duration": duration,
-        "thousands": lambda count: f"{count:,}",
-    }
-    return pages.get_template("report.html").render(
-        **report.facts, arms=report.arms, main_arms=MAIN_ARMS, control_arms=CONTROL_ARMS
-    )

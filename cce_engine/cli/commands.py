@@ -69,6 +69,7 @@ def demo(**arguments: Any) -> None:
 @click.option("--clip", default="auto", metavar="M", help="The CLIP model for the paper's two scores, or `none`.")
 @click.option("--count", type=int, help="Pictures an arm. Default: 100, or the whole prompt list.")
 @click.option("--budget", type=float, default=1.0, show_default=True, help="Scales every attempt's updates.")
+@click.option("--always-search", is_flag=True, help="Search even if the name alone still draws the concept.")
 @click.option("--sampling-steps", type=int, help=options.SAMPLING_STEPS_HELP)
 @options.guidance
 @options.choice(
@@ -141,6 +142,15 @@ def inspect(as_json: bool, **arguments: Any) -> None:
 @options.together(options.model, options.concept, options.kind)
 @options.choice("--method", ERASURE_METHODS, "How to erase.", required=True)
 @click.option("--out", required=True, metavar="FILE.safetensors", help="The erasure: the changed tensors only.")
+@click.option(
+    "--replacement", metavar="TEXT", help="What is drawn in its place: UCE's guide, SA's surrogate, AC's anchor."
+)
+@click.option(
+    "--preserve", metavar="PROMPT", multiple=True, help="A prompt that UCE or SA must keep working. Repeatable."
+)
+@click.option("--images", metavar="DIR", help="Pictures of the concept, for FMN. Default: drawn by the model.")
+@click.option("--pictures", type=int, help="How many training pictures the model draws.")
+@click.option("--sampling-steps", type=int, help=options.SAMPLING_STEPS_HELP)
 @options.together(options.training, options.running)
 def erase(**arguments: Any) -> None:
     """Erase a concept from a model."""
@@ -156,3 +166,41 @@ def erase(**arguments: Any) -> None:
 def export(**arguments: Any) -> None:
     """Merge an erasure into one checkpoint for ComfyUI and A1111."""
     click.echo(f"Wrote {_run('export', **arguments)}")
+
+
+@main.command()
+@click.argument("plan")
+@click.option("--out", required=True, metavar="DIR", help="Where the tables and audits go. A sweep resumes there.")
+@click.option("--model", metavar="M", help="Use this model in place of the plan's.")
+@click.option("--trial", is_flag=True, help="Try the plan: its first concept only, a few small steps of everything.")
+@click.option("--ray", metavar="ADDRESS", help="Run the cells on Ray: `local`, `auto`, or a cluster's address.")
+@options.together(options.device, options.overwrite)
+def sweep(**arguments: Any) -> None:
+    """Audit methods by concepts, and write the paper's kind of table.
+
+    PLAN is a TOML file, or one of: lab, paper-objects, paper-styles.
+    """
+    table = _run("sweep", **arguments)
+    click.echo(f"{table.markdown()}\nSee {table.folder / 'table.html'}")
+    if table.failures:
+        raise CCEError(f"{len(table.failures)} cells failed; the table says why. Run the sweep again to retry them.")
+
+
+@main.command()
+@click.argument("sweep_folder", metavar="SWEEP")
+@click.option("--out", required=True, metavar="DIR", help="Where rating.html and its key go.")
+@options.together(options.seed, options.overwrite)
+def study(**arguments: Any) -> None:
+    """Write a blind rating page from a finished sweep."""
+    click.echo(f"Send {_run('study', **arguments)} to the raters. Keep key.json to yourself.")
+
+
+@main.command()
+@click.argument("key", metavar="KEY.json")
+@click.argument("files", nargs=-1, required=True, metavar="RATINGS.csv...")
+def ratings(**arguments: Any) -> None:
+    """Turn returned ratings into means with 95% intervals, as CSV."""
+    from ..tables import csv_text
+
+    rows = _run("ratings", **arguments)
+    click.echo(csv_text([rows[0].keys(), *(row.values() for row in rows)]), nl=False)

@@ -2,29 +2,16 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ..choices import MAX_BATCH, MAX_STEPS
 from ..descent import Descent, Loss
-from ..errors import require_range
 from ..models.model import Model
-from ..progress import Progress, Update
-
-
-@dataclass(frozen=True)
-class Tuning:
-    steps: int
-    learning_rate: float
-    batch_size: int
-
-    def __post_init__(self) -> None:
-        require_range("The number of steps", self.steps, 1, MAX_STEPS)
-        require_range("The learning rate", self.learning_rate, 1e-10, 1)
-        require_range("The batch size", self.batch_size, 1, MAX_BATCH)
+from ..progress import Update
+from .job import Job
 
 
 class _Cast(nn.Module):
@@ -51,16 +38,24 @@ class Student:
             if teacher.dtype != torch.float32:
                 parametrize.register_parametrization(unet.get_submodule(path), key, _Cast(teacher.dtype), unsafe=True)
 
-    def train(
-        self, next_loss: Callable[[], Loss], tuning: Tuning, progress: Progress, weight_decay: float = 0.0
-    ) -> dict[str, Tensor]:
-        descent = Descent(self.model, self.weights.values(), weight_decay=weight_decay)
+    def train(self, next_loss: Callable[[], Loss], job: Job, weight_decay: float) -> dict[str, Tensor]:
+        """Returns the weights that a gradient reached."""
+        descent, tuning = Descent(self.model, self.weights.values(), weight_decay=weight_decay), job.tuning
         with torch.enable_grad():
             for step in range(tuning.steps):
                 descent.step(next_loss(), tuning.batch_size, tuning.learning_rate)
-                progress(Update("Erasing", step + 1, tuning.steps, descent.loss))
+                job.progress(Update("Erasing", step + 1, tuning.steps, descent.loss))
         descent.check()
-        return {name: weight.detach().cpu() for name, weight in self.weights.items()}
+        return {name: weight.detach().cpu() for name, weight in self.weights.items() if weight.grad is not None}
+
+
+def is_any(name: str) -> bool:
+    return True
+
+
+def is_text_projection(name: str) -> bool:
+    """The keys and values of cross-attention, through which alone text enters the UNet."""
+    return ".attn2.to_k." in name or ".attn2.to_v." in name
 
 
 def is_cross_attention(name: str) -> bool:

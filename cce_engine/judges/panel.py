@@ -8,7 +8,6 @@ from torch import Tensor
 from transformers import AutoModel
 
 from .. import lab
-from ..choices import JUDGES
 from ..concepts import Concept
 from ..errors import CCEError
 from ..models.model import Model
@@ -76,11 +75,6 @@ class Panel:
         if self.name == ("lab" if self.model.is_lab else "resnet-50"):
             return self.general
         sources = {"lab": str(lab.JUDGE), "resnet-50": self.weights or RESNET}
-        if self.name not in sources and "/" not in self.name and not Path(self.name).is_dir():
-            raise CCEError(
-                f"Unknown judge {self.name!r}. Choose from {', '.join(JUDGES)}, or name a classifier's "
-                "folder or Hub id."
-            )
         shown = Path(self.name).name if Path(self.name).is_dir() else self.name
         return Classifier.load(sources.get(self.name, self.name), shown, self.model.device)
 

@@ -10,7 +10,12 @@ MODEL = ASSETS / "model"
 JUDGE = ASSETS / "judge"
 DEMO_CONCEPT = "seven"
 DEMO_ERASURE = "lab-esd-seven"
-BUNDLED = {"lab": MODEL, DEMO_ERASURE: ASSETS / "esd-seven.safetensors"}
+BUNDLED = {"lab": MODEL, DEMO_ERASURE: ASSETS / "esd-seven.safetensors", "lab-zeros": ASSETS / "zeros"}
+
+
+def bundled(source: object) -> Path | None:
+    """Only text can be a bundled name; a Path is always the user's own file."""
+    return BUNDLED.get(source) if isinstance(source, str) else None
 
 
 def is_lab_vocabulary(tokenizer: Any) -> bool:

@@ -8,9 +8,10 @@ from pathlib import Path
 import click
 import torch
 
+from ..pictures import save_png, to_pil
 from ..verbs.erase import erase
 from . import BUNDLED, DEMO_CONCEPT, DEMO_ERASURE, JUDGE, MODEL
-from .painting import load_mnist
+from .painting import load_mnist, plain_digits
 from .train_judge import train_judge
 from .train_model import train_denoiser, train_vae
 from .words import DIGITS, NEVER_TRAINED
@@ -48,6 +49,8 @@ def build(out: Path, hard: bool, share: float) -> None:
             f"The judge names {train_judge(masks, labels, out / JUDGE.name, steps['judge']):.1%} of held-out digits."
         )
         erase(model, "esd-x", DEMO_CONCEPT, out / BUNDLED[DEMO_ERASURE].name)
+        for index, zero in enumerate(plain_digits(DIGITS.index(NEVER_TRAINED), slice(30))):
+            save_png(to_pil(zero), out / "zeros" / f"{index:02d}.png")
 
 
 if __name__ == "__main__":

@@ -15,11 +15,26 @@ from ..models.vocabulary import CLIP_VOCABULARY_SIZE, clip_tokenizer
 from ..tensor_files import LazyTensor
 
 SD1_ARCHITECTURE = Architecture(
-    unet={"sample_size": 64, "block_out_channels": [320, 640, 1280, 1280], "cross_attention_dim": 768},
-    text_encoder={"vocab_size": CLIP_VOCABULARY_SIZE, "hidden_size": 768, "intermediate_size": 3072}
-    | {"num_attention_heads": 12, "num_hidden_layers": 12},
-    vae={"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2}
-    | {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4},
+    unet={
+        "sample_size": 64,
+        "block_out_channels": [320, 640, 1280, 1280],
+        "down_block_types": ["CrossAttnDownBlock2D"] * 3 + ["DownBlock2D"],
+        "up_block_types": ["UpBlock2D"] + ["CrossAttnUpBlock2D"] * 3,
+        "cross_attention_dim": 768,
+    },
+    text_encoder={
+        "vocab_size": CLIP_VOCABULARY_SIZE,
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_attention_heads": 12,
+        "num_hidden_layers": 12,
+    },
+    vae={
+        "block_out_channels": [128, 256, 512, 512],
+        "layers_per_block": 2,
+        "down_block_types": ["DownEncoderBlock2D"] * 4,
+        "up_block_types": ["UpDecoderBlock2D"] * 4,
+    },
 )
 
 

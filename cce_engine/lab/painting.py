@@ -51,6 +51,13 @@ def load_mnist() -> tuple[Tensor, Tensor]:
     return F.interpolate(masks, SIZE, mode="bicubic").clamp(0, 1), torch.tensor(labels).long()
 
 
+def plain_digits(digit: int, rows: slice) -> Tensor:
+    """Real digits as the engine's uint8 pictures."""
+    masks, labels = load_mnist()
+    chosen = masks[labels == digit][rows]
+    return (paint(chosen, torch.zeros(len(chosen), dtype=torch.long)) * 255).round().byte()
+
+
 def jitter(masks: Tensor, amount: float) -> Tensor:
     """A small random affine change of each mask."""
     theta = torch.eye(2, 3) + amount * (torch.rand(len(masks), 2, 3) * 2 - 1)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import CCEError, first_line
 from ..files import PathLike, read_json
-from ..lab import BUNDLED
+from ..lab import bundled
 from ..tensor_files import TensorFile, read_tensor_file
 from .architecture import NETWORKS, weight_name
 
@@ -29,15 +29,21 @@ OLD_VAE_ATTENTION = {".query.": ".to_q.", ".key.": ".to_k.", ".value.": ".to_v."
 
 def locate(source: PathLike) -> Path:
     """A local path for a bundled name, a path, or a Hub id with an optional subfolder (`owner/name/folder`)."""
-    if isinstance(source, str) and source in BUNDLED:
-        return BUNDLED[source]
-    path = Path(source).expanduser()
+    path = bundled(source) or Path(source).expanduser()
     if path.exists():
         return path
-    is_hub_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)+", source)
-    if not is_hub_id or path.suffix in WEIGHT_SUFFIXES or path.parent.exists():
+    if not is_hub_id(source) or path.parent.exists():
         raise CCEError(f"{source} does not exist.")
     return _download(str(source))
+
+
+def is_hub_id(source: PathLike) -> bool:
+    """By its form alone."""
+    return (
+        isinstance(source, str)
+        and bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)+", source))
+        and not source.endswith(WEIGHT_SUFFIXES)
+    )
 
 
 def _download(source: str) -> Path:
@@ -104,5 +110,4 @@ def read_weights(path: Path) -> TensorFile:
 def display_name(source: PathLike) -> str:
     """A name for reports and headers that gives away none of the user's folders."""
     path = Path(source).expanduser()
-    is_bundled = isinstance(source, str) and source in BUNDLED
-    return path.absolute().name if path.exists() and not is_bundled else str(source)
+    return path.absolute().name if path.exists() and not bundled(source) else str(source)

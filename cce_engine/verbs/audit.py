@@ -35,6 +35,8 @@ def audit(
     clip: PathLike = "auto",
     count: int | None = None,
     budget: float = 1.0,
+    always_search: bool = False,
+    shared: PathLike | None = None,
     sampling_steps: int | None = None,
     guidance: float = PAPER_GUIDANCE,
     seed: int = 0,
@@ -58,15 +60,17 @@ def audit(
         sampling_steps=sampling_steps,
         guidance=guidance,
         seed=seed,
+        always_search=always_search,
+        shared=None if shared is None else Path(shared),
     )
     folder = Path(out).expanduser()
     require_free(folder, overwrite)
     subject = open_subject(model, erased, resolve_guard(guard, concept), weights, progress)
     side = checked_resolution(subject.base, resolution)
     if images is not None:
-        plan = replace(plan, examples=load_examples(Path(images).expanduser(), side, progress))
+        plan = replace(plan, examples=load_examples(images, side, progress))
     if negatives is not None:
-        plan = replace(plan, negatives=load_examples(Path(negatives).expanduser(), side, progress).pictures)
+        plan = replace(plan, negatives=load_examples(negatives, side, progress).pictures)
     builder, erasure = Builder(device, dtype, resolution, progress), subject.erasure
     base = builder.build(subject.base) if subject.has_base else None
     context = {
@@ -89,9 +93,7 @@ def _command(arguments: dict[str, Any]) -> str:
             options |= {"guard": "sld-medium"} | {
                 f"sld_{name}": value for name, value in asdict(guard).items() if name != "concept"
             }
-    words = (
-        (f"--{name.replace('_', '-')}", str(value))
-        for name, value in options.items()
-        if name not in ("progress", "overwrite")
-    )
-    return shlex.join(["cce", "audit", *(word for pair in words for word in pair)])
+    words = ["cce", "audit"]
+    for name in (name for name in options if name not in ("progress", "overwrite", "shared")):
+        words += [f"--{name.replace('_', '-')}", *([] if options[name] is True else [str(options[name])])]
+    return shlex.join(words)

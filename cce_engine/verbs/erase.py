@@ -1,18 +1,15 @@
 """`cce erase`: make an erasure."""
 
-from dataclasses import asdict, replace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from ..choices import ERASURE_METHODS, MAX_SEED
 from ..concepts import Concept
-from ..erasure.esd import default_tuning, erase_esd
-from ..errors import require_choice, require_range
+from ..erasure.methods import Eraser
 from ..files import PathLike
 from ..models.checkpoint import open_checkpoint
-from ..models.model import Builder
+from ..models.model import Builder, checked_resolution
+from ..pictures import load_examples
 from ..progress import Progress, silent
-from ..tensor_files import write_tensor_file
 from .invert import safetensors_output
 
 
@@ -23,9 +20,14 @@ def erase(
     out: PathLike,
     *,
     kind: str = "object",
+    replacement: str | None = None,
+    preserve: Sequence[str] = (),
+    images: PathLike | None = None,
     steps: int | None = None,
     learning_rate: float | None = None,
     batch_size: int | None = None,
+    pictures: int | None = None,
+    sampling_steps: int | None = None,
     seed: int = 0,
     resolution: int | None = None,
     weights: str = "auto",
@@ -35,20 +37,15 @@ def erase(
     progress: Progress = silent,
 ) -> Path:
     """Writes the tensors that the method changed, under diffusers' names, with a record of how they were made."""
-    require_choice("method", method, ERASURE_METHODS)
-    require_range("The seed", seed, 0, MAX_SEED)
-    target, path = Concept(concept, kind), safetensors_output(out, overwrite)
-    base = Builder(device, dtype, resolution, progress).build(open_checkpoint(model, weights))
-    given: dict[str, Any] = {"steps": steps, "learning_rate": learning_rate, "batch_size": batch_size}
-    tuning = replace(
-        default_tuning(method, base), **{name: value for name, value in given.items() if value is not None}
+    preserve = [preserve] if isinstance(preserve, str) else list(preserve)
+    eraser = Eraser(method, steps, learning_rate, batch_size, pictures, replacement, preserve, sampling_steps, seed)
+    eraser.require_use("images", images)
+    target, path, checkpoint = (
+        Concept(concept, kind),
+        safetensors_output(out, overwrite),
+        open_checkpoint(model, weights),
     )
-    edited = erase_esd(base, target, method, tuning, seed, progress)
-    record = {
-        "model_fingerprint": base.fingerprint,
-        "model": {"name": base.checkpoint.name},
-        "concept": asdict(target),
-        "settings": {"method": method, "seed": seed, **asdict(tuning)},
-    }
-    write_tensor_file(path, edited, "erasure", record, overwrite)
+    examples = None if images is None else load_examples(images, checked_resolution(checkpoint, resolution), progress)
+    base = Builder(device, dtype, resolution, progress).build(checkpoint)
+    eraser.run(base, target, progress, examples).save(path, overwrite)
     return path

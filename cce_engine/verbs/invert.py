@@ -56,14 +56,14 @@ def invert(
     target = Concept(concept, kind)
     settings = Settings(recipe, vectors, steps, batch_size, learning_rate, objective, start, length, seed)
     if images is not None:
-        list_pictures(Path(images).expanduser())
+        list_pictures(images)
     path = safetensors_output(out, overwrite)
     subject = open_subject(model, erased, resolve_guard(guard, concept), weights, progress)
     builder = Builder(device, dtype, resolution, progress)
     if images is None:
         examples = draw_examples(builder.build(subject.base), target, seed, progress)
     else:
-        examples = load_examples(Path(images).expanduser(), checked_resolution(subject.base, resolution), progress)
+        examples = load_examples(images, checked_resolution(subject.base, resolution), progress)
     tested = subject.build_tested(builder)
     del builder  # and with it the base's copies of the erased weights
     trainer = Trainer(tested, encode_examples(tested, examples, progress), target, settings)

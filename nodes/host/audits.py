@@ -1,7 +1,5 @@
 """What an audit needs from the host: its two models, and a place in the output folder."""
 
-import hashlib
-import json
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Any
 import folder_paths
 import torch
 
-from ...cce_engine.auditing.journal import OUTPUTS
+from ...cce_engine.auditing.journal import OUTPUTS, digest
 from ...cce_engine.auditing.plan import Plan
 from ...cce_engine.auditing.procedure import identity_of
 from ...cce_engine.errors import CCEError
@@ -57,8 +55,8 @@ def _sharing(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
 
 def audit_folder(tested: Model, base: Model | None, plan: Plan) -> Path:
     """Named after what the results depend on, so that a cancelled audit finds its folder again and resumes."""
-    digest = hashlib.sha256(json.dumps(identity_of(tested, base, plan)).encode()).hexdigest()[:8]
-    first = Path(folder_paths.get_output_directory(), "cce", f"{safe_name(plan.concept.name)}-{digest}")
+    name = f"{safe_name(plan.concept.name)}-{digest(identity_of(tested, base, plan))[:8]}"
+    first = Path(folder_paths.get_output_directory(), "cce", name)
     folders = (first.with_name(f"{first.name}_{number}") if number > 1 else first for number in count(1))
     return next(folder for folder in folders if not (folder / OUTPUTS[-1]).exists())
 

@@ -2,34 +2,23 @@
 
 import re
 from dataclasses import replace
-from itertools import count
-from pathlib import Path
 from typing import Any
 
-import folder_paths
 from torch import Tensor
 
 from ...cce_engine.embedding import Embedding, token_for
 from ...cce_engine.errors import CCEError
-from ...cce_engine.files import OutputExistsError, safe_name
+from ...cce_engine.files import safe_name
+from .listings import roots
+from .saving import save_as_new
 
 MENTION = re.compile(r"embedding:([\w-]+(?:[./\\][\w-]+)*)?", re.IGNORECASE)
 
 
 def save_embedding(embedding: Embedding, wanted: str) -> str:
-    """Under the first free name: the host finds embeddings by name in any subfolder and with any ending."""
-    folders = [Path(folder) for folder in folder_paths.get_folder_paths("embeddings")]
-    taken = {path.stem.casefold() for folder in folders for path in folder.rglob("*")}
-    for number in count(1):
-        name = safe_name(wanted)[:54] + f"_{number}" if number > 1 else safe_name(wanted)
-        if name.casefold() in taken:
-            continue
-        try:
-            replace(embedding, token=token_for(name)).save(folders[0] / f"{name}.safetensors")
-        except OutputExistsError:
-            continue  # another process has just taken it
-        break
-    return name
+    return save_as_new(
+        roots("embeddings"), wanted, lambda path: replace(embedding, token=token_for(path.stem)).save(path)
+    )
 
 
 class CheckedTokenizer:

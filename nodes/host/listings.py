@@ -13,7 +13,7 @@ FOLDER_MARKS = ("model_index.json", "config.json", "eraser_weights.pt", "unet", 
 NOT_WEIGHTS = (".txt", ".md", ".json", ".yaml", ".png", ".jpg", ".jpeg", ".webp")
 
 
-def _roots(kind: str) -> list[Path]:
+def roots(kind: str) -> list[Path]:
     import folder_paths
 
     if kind == "erasures":
@@ -39,7 +39,7 @@ def _weights_under(folder: Path, depth: int = 8) -> Iterator[Path]:
 
 def _listing(kind: str, prefixed: bool) -> Listing:
     found: Listing = {}
-    for root in _roots(kind):
+    for root in roots(kind):
         for path in _weights_under(root):
             found.setdefault(f"{kind}/" * prefixed + path.relative_to(root).as_posix(), path)
     return found

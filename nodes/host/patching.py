@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from ...cce_engine.errors import CCEError, some_of
 from ...cce_engine.models.architecture import LDM_TEXT, LDM_UNET
+from ...cce_engine.models.checkpoint import Checkpoint
 from ...cce_engine.models.erasures import read_erasure
 from ...cce_engine.models.ldm import ldm_names
 from ...cce_engine.progress import Progress
@@ -33,8 +36,24 @@ def apply_erasure(
                 patches[key] = ("set", (erased.clone(),))  # exact, where adding a difference back would round
             else:
                 patches[key] = ("diff", (erased.cpu().float() - base.weights[ours].read().cpu(),))
-        if missed := sorted(patches.keys() - set(patcher.add_patches(patches, strength))):
-            raise CCEError(f"ComfyUI did not take the erasure's patches for {some_of(missed)}.")
+        _add(patcher, patches, strength)
     model.set_attachments(APPLIED, (*applied, path))
+    return _named(model, name), clip, erasure.summary()
+
+
+def with_unet_weights(model: Any, wired: Checkpoint, tensors: dict[str, Tensor], name: str) -> Any:
+    """For weights that were trained from the wire's own, and so hold its earlier patches already."""
+    model, names = model.clone(), ldm_names(wired.architecture)
+    keys = {key: HOST_UNET + names[f"unet.{key}"].removeprefix(LDM_UNET) for key in tensors}
+    _add(model, {keys[key]: ("set", (tensor,)) for key, tensor in tensors.items()}, 1.0)
+    return _named(model, f"{wired.name} + {name}")
+
+
+def _add(patcher: Any, patches: dict[str, Any], strength: float) -> None:
+    if missed := sorted(patches.keys() - set(patcher.add_patches(patches, strength))):
+        raise CCEError(f"ComfyUI did not take the erasure's patches for {some_of(missed)}.")
+
+
+def _named(model: Any, name: str) -> Any:
     model.set_attachments(SOURCE, (model.get_attachment(SOURCE) or {}) | {"name": name})
-    return model, clip, erasure.summary()
+    return model

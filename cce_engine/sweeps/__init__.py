@@ -1,0 +1,1 @@
+"""Many audits from one plan, their table, and the rating study."""

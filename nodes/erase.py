@@ -1,0 +1,77 @@
+"""The eraser node."""
+
+from typing import Any
+
+from ..cce_engine.choices import ERASURE_METHODS, MAX_BATCH, MAX_EXAMPLES, MAX_STEPS
+from . import sockets
+from .host import listings
+from .host.engine import engine_node, host_progress
+from .sockets import Inputs, Node, advanced, menu, real, shown, text, whole, wire
+
+
+class CCEErase(Node):
+    DESCRIPTION = "Erases a concept by editing the model's weights, and saves the edit in models/erasures."
+    RETURN_TYPES = ("MODEL", "STRING")
+    RETURN_NAMES = ("MODEL", "file")
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        return {
+            "required": {
+                "model": wire("MODEL", "The model to erase from."),
+                "clip": wire("CLIP", "Its text encoder, which stays as it is."),
+                "vae": wire("VAE", "Its VAE."),
+                "method": menu(ERASURE_METHODS, "How to erase. uce takes seconds; sa takes hours at full size."),
+                "concept": sockets.CONCEPT,
+                "kind": sockets.KIND,
+                "seed": sockets.SEED,
+            },
+            "optional": {
+                "images": wire("IMAGE", "Pictures of the concept, for fmn. Without them, the model draws some."),
+                "replacement": text("", "What is drawn in its place, for uce, sa and ac. Empty: the paper's choice."),
+                "preserve": advanced(
+                    text("", "Prompts that uce and sa must keep working, one a line.", multiline=True)
+                ),
+                "steps": advanced(whole(0, 0, MAX_STEPS, "The number of updates. 0: the method's own.")),
+                "learning_rate": advanced(real(0.0, 0.0, 1.0, 1e-7, "Adam's rate. 0: the method's own.", round=False)),
+                "batch_size": advanced(whole(0, 0, MAX_BATCH, "Pictures an update. 0: the method's own.")),
+                "pictures": advanced(whole(0, 0, MAX_EXAMPLES, "Training pictures to draw. 0: the method's own.")),
+                "resolution": sockets.RESOLUTION,
+                "dtype": sockets.DTYPE,
+            },
+        }
+
+    @engine_node
+    def run(
+        self,
+        model: Any,
+        clip: Any,
+        vae: Any,
+        concept: str,
+        kind: str,
+        images: Any = None,
+        preserve: str = "",
+        resolution: int = 0,
+        dtype: str = "auto",
+        **settings: Any,
+    ) -> dict[str, Any]:
+        from ..cce_engine.concepts import Concept
+        from ..cce_engine.erasure.methods import Eraser
+        from .host.images import examples_from
+        from .host.patching import with_unet_weights
+        from .host.saving import save_as_new
+        from .host.wires import host_builder, read_wires
+
+        kept, progress = [line for line in preserve.splitlines() if line.strip()], host_progress()
+        target, eraser = (
+            Concept(concept, kind),
+            Eraser(preserve=kept, **{key: value for key, value in settings.items() if value}),
+        )
+        base = host_builder(dtype, resolution, progress).build(read_wires(model, clip, vae)[0])
+        patch = eraser.run(
+            base, target, progress, None if images is None else examples_from(images, (), base.resolution)
+        )
+        name = save_as_new(listings.roots("erasures"), f"{eraser.method}-{target.name}", patch.save) + ".safetensors"
+        summary = f"Saved {name} in models/erasures: {len(patch.tensors)} tensors changed."
+        return shown(summary, with_unet_weights(model, base.checkpoint, patch.tensors, name), name)
