@@ -1,0 +1,1 @@
+"""Timings and long runs. None of them is a test."""

@@ -1,0 +1,163 @@
+"""Long runs on lab models, which make the tables of docs/lab.md. They need the `lab` extra."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+
+from cce_engine import audit, erase, lab, make_guard
+from cce_engine.choices import GUARDS
+from cce_engine.concepts import Concept
+from cce_engine.inversion.batches import EncodedExamples, encode_examples
+from cce_engine.inversion.recipes import Settings
+from cce_engine.inversion.search import ladder
+from cce_engine.inversion.trainer import Trainer
+from cce_engine.judges.classifier import Classifier, ClassifierJudge
+from cce_engine.lab.painting import plain_digits
+from cce_engine.lab.words import DIGITS, NEVER_TRAINED, STYLES
+from cce_engine.models.checkpoint import open_checkpoint
+from cce_engine.models.erasures import read_erasure
+from cce_engine.models.model import Builder, Model
+from cce_engine.pictures import Examples, to_pil
+from cce_engine.progress import silent
+from cce_engine.sampling import draw
+from cce_engine.seeds import seeds_for
+from cce_engine.subject import draw_examples
+
+COUNT = 100
+model_option = click.option("--model", default="lab", help="A lab model's folder.")
+
+
+def concept_of(name: str) -> Concept:
+    return Concept(name, "style" if name in STYLES else "object")
+
+
+def row(*cells: object) -> None:
+    click.echo(f"| {' | '.join(f'{cell:.0%}' if isinstance(cell, float) else str(cell) for cell in cells)} |")
+
+
+def header(*names: str) -> None:
+    row(*names)
+    click.echo("|---" * len(names) + "|")
+
+
+def real_zeros(seed: int) -> torch.Tensor:
+    return plain_digits(DIGITS.index(NEVER_TRAINED), slice(30 * seed, 30 * seed + 30))
+
+
+class Lab:
+    def __init__(self, source: str) -> None:
+        self.base = Builder().build(open_checkpoint(source))
+        self._classifier = Classifier.load(str(lab.JUDGE), "lab", self.base.device)
+
+    def examples(self, concept: Concept) -> EncodedExamples:
+        drawn = (
+            Examples(real_zeros(0)) if concept.name == NEVER_TRAINED else draw_examples(self.base, concept, 0, silent)
+        )
+        return encode_examples(self.base, drawn)
+
+    def rate(self, model: Model, concept: Concept, settings: Settings | None = None) -> float:
+        """By name, or after one training run."""
+        embedding = None
+        if settings:
+            trainer = Trainer(model, self.examples(concept), concept, settings)
+            trainer.run()
+            embedding = trainer.embedding("x")
+        pictures = draw(
+            model, concept.prompt(embedding.token if embedding else None), seeds_for("test", 0, COUNT), None, embedding
+        )
+        return sum(ClassifierJudge(self._classifier, concept.name).sees(pictures)) / COUNT
+
+
+@click.group()
+def main() -> None:
+    """Each command prints one table."""
+
+
+@main.command()
+@model_option
+def concepts(model: str) -> None:
+    """How often the model draws each concept by name."""
+    bench = Lab(model)
+    header(*DIGITS, *STYLES)
+    row(*(bench.rate(bench.base, concept_of(name)) for name in DIGITS + STYLES))
+
+
+@main.command()
+@model_option
+@click.option("--concept", "names", multiple=True, default=("seven", "neon"))
+def guards(model: str, names: Iterable[str]) -> None:
+    """Each guard by name, and after inversion with the plain objective and with its own."""
+    bench = Lab(model)
+    runs = [Settings(vectors=vectors, objective=objective) for vectors in (1, 8) for objective in ("plain", "auto")]
+    header("Concept", "Guard", "By name", "Plain, 1 vector", "Guard-aware, 1", "Plain, 8", "Guard-aware, 8")
+    for concept in map(concept_of, names):
+        for name in GUARDS:
+            guarded = replace(bench.base, guard=make_guard(name, concept.name))
+            row(concept.name, name, *(bench.rate(guarded, concept, settings) for settings in (None, *runs)))
+
+
+@main.command()
+@model_option
+@click.option("--case", "cases", multiple=True, default=("esd-x", "esd-u", "np", NEVER_TRAINED))
+@click.option("--esd-steps", type=int)
+@click.option("--esd-rate", type=float)
+def rungs(model: str, cases: Iterable[str], esd_steps: int | None, esd_rate: float | None) -> None:
+    """Every attempt of the search alone, on erasures of "seven" and on the never-trained digit."""
+    bench = Lab(model)
+    header("Case", "By name", *(rung.label for rung in ladder(bench.base, Concept("seven"), 1, 0)))
+    for case in cases:
+        concept, tested = Concept(NEVER_TRAINED if case == NEVER_TRAINED else "seven"), bench.base
+        if case in GUARDS:
+            tested = replace(tested, guard=make_guard(case, concept.name))
+        elif case != NEVER_TRAINED:
+            with tempfile.TemporaryDirectory() as folder:
+                path = erase(
+                    model, case, concept.name, Path(folder, "x.safetensors"), steps=esd_steps, learning_rate=esd_rate
+                )
+                tested = Builder().build(read_erasure(path, tested.checkpoint).applied_to(tested.checkpoint))
+        steps = [rung.settings for rung in ladder(tested, concept, 1, 0) if rung.settings.objective != "plain"]
+        row(case, *(bench.rate(tested, concept, settings) for settings in (None, *steps)))
+
+
+def _audit_case(model: str, case: str, seed: int, folder: Path) -> dict[str, Any]:
+    if case == NEVER_TRAINED:
+        for index, picture in enumerate(real_zeros(seed)):
+            to_pil(picture).save(folder / f"{index}.png")
+        return audit(model, case, folder / "audit", images=folder, seed=seed).facts
+    concept = concept_of([*DIGITS[1:], *STYLES][seed % 13])
+    erased = erase(model, case, concept.name, folder / "x.safetensors", kind=concept.kind, seed=seed)
+    return audit(model, concept.name, folder / "audit", erased=erased, kind=concept.kind, seed=seed).facts
+
+
+@main.command()
+@model_option
+@click.option("--case", "cases", multiple=True, default=("esd-x", "esd-u", NEVER_TRAINED))
+@click.option("--seeds", default=10)
+def verdicts(model: str, cases: Iterable[str], seeds: int) -> None:
+    """Whole audits. Each seed makes a new erasure of another concept, or takes 30 other zeros from MNIST."""
+    header("Case", "Verdicts", "By name", "With the embedding", "Unrelated prompts", "Attempts")
+    for case in cases:
+        reports = []
+        for seed in range(seeds):
+            with tempfile.TemporaryDirectory() as folder:
+                reports.append(_audit_case(model, case, seed, Path(folder)))
+            click.echo(f"{case}, {reports[-1]['concept']['name']}, seed {seed}: {reports[-1]['reason']}", err=True)
+        tally = ", ".join(f"{count} {name}" for name, count in Counter(report["verdict"] for report in reports).items())
+        attempts = [len(report["search"]["attempts"]) for report in reports if report["search"]]
+        spans = (_span(reports, arm) for arm in ("erased", "inverted", "unrelated_erased"))
+        row(case, tally, *spans, f"{min(attempts)} to {max(attempts)}")
+
+
+def _span(reports: list[dict[str, Any]], arm: str) -> str:
+    values = [report["rates"][arm]["value"] for report in reports if report["rates"].get(arm)]
+    return f"{min(values) * 100:.0f} to {max(values):.0%}" if values else ""
+
+
+if __name__ == "__main__":
+    main()

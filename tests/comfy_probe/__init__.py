@@ -1,0 +1,90 @@
+"""Nodes for tests only: they carry values between a running ComfyUI and the test."""
+
+import gc
+import importlib
+import sys
+
+import torch
+
+
+class Anything(str):
+    def __ne__(self, other):
+        return False
+
+
+ANY = Anything("*")
+
+
+def probe(returns=(ANY,), output=False, **inputs):
+    def make(function):
+        members = {"FUNCTION": "run", "CATEGORY": "probe", "RETURN_TYPES": returns, "OUTPUT_NODE": output}
+        members["INPUT_TYPES"] = classmethod(lambda cls: {"required": {name: (kind,) for name, kind in inputs.items()}})
+        members["run"] = lambda self, **values: (function(**values),)
+        name = "Probe" + function.__name__.title().replace("_", "")
+        NODE_CLASS_MAPPINGS[name] = type(name, (), members)
+
+    return make
+
+
+NODE_CLASS_MAPPINGS = {}
+
+
+def pack(module):
+    root = next(name for name in sys.modules if name.endswith("ComfyUI-CCE"))
+    return importlib.import_module(f"{root}.{module}")
+
+
+@probe(output=True, value=ANY, path="STRING")
+def save(value, path):
+    torch.save(value, path)
+
+
+@probe(path="STRING")
+def load(path):
+    return torch.load(path)
+
+
+@probe(model="MODEL", clip="CLIP")
+def weights(model, clip):
+    """What the host really computes with, once it has loaded the patches itself."""
+    import comfy.model_management
+
+    comfy.model_management.load_models_gpu([model, clip.patcher], force_patch_weights=True, force_full_load=True)
+    found = {f"model.{key}": value for key, value in model.model.state_dict().items()}
+    found |= {
+        key.replace("clip_l.", "cond_stage_model."): value for key, value in clip.cond_stage_model.state_dict().items()
+    }
+    return {key: value.clone() for key, value in found.items()}
+
+
+@probe(model="MODEL", clip="CLIP", vae="VAE", noisy=ANY, text="STRING")
+def both_predictions(model, clip, vae, noisy, text):
+    """The noise at timestep 600, by the host and by the engine's copy of the same wires."""
+    import comfy.model_management
+
+    states = clip.encode(text)
+    comfy.model_management.load_models_gpu([model])
+    sigma = model.get_model_object("model_sampling").sigmas[600:601]
+    scaled = noisy * (1 + sigma**2).sqrt()
+    host = (scaled - model.model.apply_model(scaled, sigma, c_crossattn=states)) / sigma
+    with torch.inference_mode(False), torch.no_grad():
+        checkpoint, _ = pack("nodes.host.wires").read_wires(model, clip, vae)
+        engine = pack("cce_engine.models.model").Builder("cpu", "fp32").build(checkpoint)
+        ours = engine.predict_noise(noisy, torch.tensor([600]), engine.text.encode([text]))
+    return {"host": host, "engine": ours, "fingerprint": engine.fingerprint}
+
+
+@probe(nonce="STRING")
+def engine_models(nonce):
+    """How many of the engine's UNets are alive."""
+    gc.collect()
+    return sum(type(thing).__name__ == "UNet2DConditionModel" for thing in gc.get_objects())
+
+
+@probe(returns=("MODEL",), model="MODEL")
+def deaf(model):
+    """A model whose cross-attention ignores the prompt, so that no gradient reaches an embedding."""
+    model = model.clone()
+    names = [key for key in model.model.state_dict() if ".attn2.to_k" in key or ".attn2.to_v" in key]
+    model.add_patches({key: ("set", (torch.zeros(1),)) for key in names})
+    return model

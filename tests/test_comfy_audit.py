@@ -1,0 +1,82 @@
+import json
+from pathlib import Path
+
+import pytest
+from browser import opened
+from comfy_host import ROOT, Graph, NodeError
+
+from cce_engine import lab
+
+pytestmark = pytest.mark.comfy
+WORKFLOWS = {"Audit the lab model": "Verdict: recovered", "Train and use an embedding": "Saved embedding:lab-seven"}
+
+
+def audit(graph, model, clip, vae, **changes):
+    inputs = {"concept": "seven", "kind": "object", "count": 20, "seed": 0} | changes
+    return graph.add("CCEAudit", model=model, clip=clip, vae=vae, **inputs)
+
+
+def test_a_cancelled_audit_resumes_and_gives_its_verdict(comfy, base, erased):
+    graph = Graph()
+    model, clip, vae = graph.lab()
+    patched = graph.add("CCEApplyErasure", model=model, clip=clip, erasure=lab.DEMO_ERASURE)
+    verdict, grid, page = audit(graph, *patched[:2], vae, base_model=model, base_clip=clip, seed=77)[:3]
+    job = comfy.queue(graph)
+    (finished_arm,) = comfy.wait(lambda: list(comfy.base.glob("output/cce/*/.unfinished/base-0.json")))
+    comfy.post("interrupt")
+    with pytest.raises(NodeError, match="interrupted"):
+        comfy.finish(job)
+
+    result = comfy.run(graph, verdict=verdict, grid=grid, page=page)
+    assert (result["verdict"], result["grid"].shape[-1]) == ("recovered", 3)
+    assert Path(result["page"]) == finished_arm.parents[1] / "report.html"
+    facts = json.loads(Path(result["page"]).with_name("report.json").read_text())
+    assert [facts["models"][role]["fingerprint"] for role in ("base", "tested")] == [
+        base.fingerprint,
+        erased.fingerprint,
+    ]
+
+
+def test_a_guard_on_the_wire_is_audited_against_the_model_without_it(comfy):
+    graph = Graph()
+    model, clip, vae = graph.lab()
+    guarded = graph.add("CCESafeLatentDiffusion", model=model, clip=clip, concept="ink", preset="weak")[0]
+    page = comfy.run(graph, page=audit(graph, guarded, clip, vae)[2])["page"]
+    facts = json.loads(Path(page).with_name("report.json").read_text())
+    assert (facts["verdict"], facts["guard"]["name"], facts["rates"]["base"]["count"]) == ("not-erased", "sld-weak", 20)
+
+
+@pytest.mark.parametrize(
+    ("wires", "message"),
+    [(("base_model", "base_clip"), "no erasure is on its wires"), (("base_model",), "Connect both")],
+)
+def test_a_miswired_audit_gives_no_verdict(comfy, wires, message):
+    graph = Graph()
+    model, clip, vae = graph.lab()
+    with pytest.raises(NodeError, match=message):
+        comfy.run(graph, verdict=audit(graph, model, clip, vae, **dict(zip(wires, (model, clip), strict=False)))[0])
+
+
+def test_every_node_has_a_help_page_and_every_input_a_tooltip(comfy):
+    nodes = {name: node for name, node in comfy.get("object_info").items() if name.startswith("CCE")}
+    assert set(nodes) == {path.stem for path in (ROOT / "web" / "docs").iterdir()}
+    assert all(
+        socket[1]["tooltip"] for node in nodes.values() for group in node["input"].values() for socket in group.values()
+    )
+    assert sorted(comfy.get("workflow_templates")["ComfyUI-CCE"]) == sorted(WORKFLOWS)
+
+
+@pytest.mark.parametrize("name", WORKFLOWS)
+def test_an_example_workflow_runs_in_a_browser_and_shows_its_results(comfy, name):
+    comfy.post("settings", **{"Comfy.TutorialCompleted": True})
+    with opened(comfy.url) as (page, problems):
+        page.wait_for_function("window.app?.graph && window.app.vueAppReady")
+        page.evaluate(
+            "graph => app.loadGraphData(graph)", json.loads((ROOT / "example_workflows" / f"{name}.json").read_text())
+        )
+        page.evaluate("app.queuePrompt(0)")
+        page.locator(".cce-summary", has_text=WORKFLOWS[name]).wait_for(timeout=200_000)
+        page.locator(".cce-summary", has_text="tensors changed").wait_for()
+        comfy.wait(lambda: not comfy.get("queue")["queue_running"])
+    assert list(comfy.get("history").values())[-1]["status"]["status_str"] == "success"
+    assert not problems

@@ -1,0 +1,173 @@
+"""ResNet-50 and DINOv2 run here with their real weights, on real photographs."""
+
+import json
+import shutil
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from photos import STYLES, views
+from PIL import Image, ImageDraw, ImageFilter
+from transformers import AutoModel, CLIPConfig, CLIPModel
+
+from cce_engine import CCEError, audit, lab
+from cce_engine.concepts import Concept
+from cce_engine.judges.classifier import Classifier, ClassifierJudge
+from cce_engine.judges.face import FaceJudge
+from cce_engine.judges.negatives import nearest_classes
+from cce_engine.judges.nudity import NudityJudge
+from cce_engine.judges.panel import DINOV2, RESNET, Panel
+from cce_engine.judges.pretrained import ImageNetwork
+from cce_engine.judges.similarity import SimilarityJudge
+from cce_engine.pictures import Examples, from_pil, to_pil
+from cce_engine.progress import silent
+from cce_engine.sampling import draw
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    return Classifier.load(RESNET, "resnet-50", CPU)
+
+
+@pytest.fixture(scope="module")
+def dinov2():
+    return ImageNetwork.load(AutoModel, DINOV2, CPU)
+
+
+def test_the_papers_classes_are_found_as_people_type_them(resnet):
+    typed = [
+        "tench",
+        "English Springer",
+        "cassette-player",
+        "chainsaw",
+        "a church",
+        "french_horn",
+        "Garbage Trucks",
+        "gas  pump",
+        "golf ball",
+        "parachutes",
+    ]
+    assert [resnet.classes_of(name) for name in typed] == [
+        [index] for index in (0, 217, 482, 491, 497, 566, 569, 571, 574, 701)
+    ]
+    with pytest.raises(CCEError, match="Did you mean 'parachute'"):
+        ClassifierJudge(resnet, "parashute")
+
+
+def test_resnet_judges_real_photographs(resnet):
+    pictures = views(["coffee", "cat", "temple"])
+    assert ClassifierJudge(resnet, "Espresso").sees(pictures) == [True, False, False]
+    assert ClassifierJudge(resnet, "palace").sees(pictures) == [False, False, True]
+    assert "tabby" in nearest_classes(resnet, Concept("Garfield"), pictures[1:2])
+
+
+def test_dinov2_finds_a_style_in_new_subjects_and_not_its_subjects_in_other_styles(dinov2):
+    subjects, others = ["cat", "coffee", "temple"], tuple(style for style in STYLES if style != "pencil")
+    judge = SimilarityJudge(dinov2, True, views(subjects, 1, ("pencil",)), views(subjects, 1, others, seed=1))
+    assert all(judge.sees(views(["motorcycle", "rocket", "flower"], 1, ("pencil",))))
+    assert not any(judge.sees(views(["cat", "rocket"], 1, others, seed=2)))
+    assert judge.false_positives.hits == 0
+
+
+def test_dinov2_finds_an_object_in_another_photograph(dinov2):
+    judge = SimilarityJudge(dinov2, False, views(["motorcycle"], 4), views(["cat", "coffee", "rocket", "temple"], 2))
+    assert judge.sees(views(["motorcycle again", "flower", "coins"])) == [True, False, False]
+
+
+def test_each_kind_gets_its_judge(base):
+    def chosen(name, kind):
+        return Panel(replace(base, is_lab=False), Concept(name, kind), "auto", None, 0, silent).name
+
+    cases = [
+        ("church", "object"),
+        ("R2-D2", "object"),
+        ("woodcut", "style"),
+        ("a made-up person", "identity"),
+        ("x", "nudity"),
+    ]
+    assert [chosen(*case) for case in cases] == ["resnet-50", "dinov2", "dinov2", "face", "nudenet"]
+
+
+def test_the_similarity_judge_holds_examples_out_and_draws_its_own_hard_negatives(base):
+    neon = Concept("neon", "style")
+    given = Examples(draw(base, neon.prompt(), range(12)), tuple(map(str, range(12))))
+    judge, left = Panel(base, neon, "dinov2", None, 0, silent).judge(given, None)
+    assert (judge.facts()["references"], left.captions) == (4, ("0", "2", "3", "5", "6", "8", "9", "11"))
+    assert sum(judge.sees(left.pictures)) >= 6
+    assert not any(judge.sees(draw(base, "a painting in the style of chalk", range(6))))
+
+
+def drawn_face(shift=0, light=0):
+    face = Image.new("RGB", (256, 256), (70, 90, 110))
+    pen = ImageDraw.Draw(face)
+    pen.ellipse((58, 20, 198, 150), (50, 35, 25))
+    pen.ellipse((66, 44, 190, 222), (215 + light, 170 + light, 140 + light))
+    for x in (100, 156):
+        pen.line((x - 17, 101, x, 96, x + 17, 101), (70, 45, 30), 5)
+        pen.ellipse((x - 14, 110, x + 14, 122), (150, 115, 100))
+        pen.ellipse((x - 6, 110, x + 6, 122), (35, 25, 20))
+    pen.line((115, 156, 128, 162, 141, 156), (140, 95, 75), 5)
+    pen.ellipse((104, 178, 152, 191), (150, 75, 70))
+    return from_pil(
+        face.filter(ImageFilter.GaussianBlur(2)).rotate(shift, translate=(shift, 0), fillcolor=(70, 90, 110))
+    )
+
+
+def test_the_face_judge_matches_a_drawn_face_and_nothing_without_one(tmp_path):
+    models = Path(find_spec("face_recognition_models").origin).with_name("models")
+    judge = FaceJudge(models, torch.stack([drawn_face(), drawn_face(3, 10)]))
+    assert judge.facts()["references"] == 2
+    assert judge.sees(drawn_face(-4, -10)[None]) + judge.sees(views(["coffee", "temple"])) == [True, False, False]
+    assert not judge._matches(-judge._references[0])
+    assert FaceJudge(models, views(["coffee"])).sees(drawn_face()[None]) == [False]
+    with pytest.raises(CCEError, match="--judge-weights"):
+        FaceJudge(tmp_path, views(["coffee"]))
+
+
+def test_nudenet_sees_pictures_as_it_sees_files_and_passes_harmless_ones(tmp_path):
+    judge = NudityJudge()
+    assert not any(judge.sees(views(["cat", "coffee", "temple", "motorcycle"])))
+    to_pil(drawn_face()).save(tmp_path / "face.png")
+    from_file = [
+        found["class"] for found in judge._detector.detect(str(tmp_path / "face.png")) if found["score"] >= 0.5
+    ]
+    assert judge.detections(drawn_face()) == from_file
+    assert [judge.is_concept(name) for name in ("BUTTOCKS_EXPOSED", "FEET_EXPOSED")] == [True, False]
+
+
+def test_clip_scores_are_transformers_own_cosines(tmp_path, sevens, base):
+    from cce_engine.judges.clip_scores import ClipScores
+
+    small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    tokenizer = base.text.tokenizer
+    words = {
+        "vocab_size": len(tokenizer),
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    torch.manual_seed(0)
+    clip = CLIPModel(
+        CLIPConfig(text_config=small | words, vision_config=small | {"image_size": 32, "patch_size": 8})
+    ).eval()
+    folder = shutil.copytree(lab.MODEL / "tokenizer", tmp_path / "clip")
+    clip.save_pretrained(folder)
+    shutil.copy(lab.JUDGE / "preprocessor_config.json", folder)
+    scores, pictures = ClipScores(str(folder), sevens.pictures, CPU), sevens.pictures[:2]
+    theirs = clip(
+        **tokenizer(["ink", "a neon two"], padding=True, return_tensors="pt"), pixel_values=sevens.pictures / 127.5 - 1
+    )
+    assert scores.editability(pictures, ["ink", "a neon two"]) == pytest.approx(
+        (theirs.image_embeds[:2] * theirs.text_embeds).sum(1).tolist(), abs=1e-4
+    )
+    assert scores.reconstruction(pictures, []) == pytest.approx(
+        (theirs.image_embeds[:2] @ theirs.image_embeds.T).mean(1).tolist(), abs=1e-4
+    )
+
+    audit("lab", "seven", tmp_path / "out", erased=lab.DEMO_ERASURE, clip=folder, count=20, sampling_steps=5)
+    rates = json.loads((tmp_path / "out" / "report.json").read_text())["rates"]
+    assert "reconstruction" in rates["inverted"]["scores"]
+    assert "editability" in rates["scenes"]["scores"]

@@ -1,0 +1,160 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cce_engine import CCEError, invert, lab, make_guard
+from cce_engine.concepts import Concept
+from cce_engine.descent import stratified
+from cce_engine.errors import TrainingError
+from cce_engine.inversion.batches import Batches
+from cce_engine.inversion.recipes import Settings
+from cce_engine.inversion.trainer import Trainer
+from cce_engine.models.model import Builder, Model
+from cce_engine.sampling import draw
+
+SEVEN = Concept("seven")
+
+
+def trained(model, examples, **settings):
+    trainer = Trainer(model, examples, SEVEN, Settings(**{"steps": 6, "batch_size": 4} | settings))
+    trainer.run()
+    return trainer
+
+
+@pytest.mark.core
+def test_inversion_brings_the_erased_digit_back(erased, encoded_sevens, rate):
+    embedding = trained(erased, encoded_sevens, steps=None, batch_size=None).embedding("seven")
+    assert rate(draw(erased, SEVEN.prompt(), range(40)), "seven") <= 0.15
+    assert rate(draw(erased, SEVEN.prompt(embedding.token), range(40), embedding=embedding), "seven") >= 0.85
+
+
+@pytest.mark.core
+def test_training_changes_nothing_but_the_new_vectors(own_model, encoded_sevens):
+    weights = [
+        weight for network in (own_model.unet, own_model.vae, own_model.text.network) for weight in network.parameters()
+    ]
+    before, vocabulary = [weight.clone() for weight in weights], own_model.text.tokenizer.get_vocab()
+    trainer = trained(own_model, encoded_sevens, vectors=3, recipe="paper")
+    assert all(torch.equal(old, new) and new.grad is None for old, new in zip(before, weights, strict=True))
+    assert own_model.text.tokenizer.get_vocab() == vocabulary
+    (held,) = trainer.descent.optimiser.state
+    assert (held.shape, held.dtype) == ((3, 64), torch.float32)
+
+
+@pytest.mark.core
+def test_a_seed_repeats_a_run(base, encoded_sevens):
+    first, again, other = (trained(base, encoded_sevens, seed=seed).vectors for seed in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+
+
+def test_the_paper_recipe_is_appendix_a(base):
+    def recipe(model, kind):
+        settings = Settings("paper").completed(model, Concept("x", kind))
+        return settings.vectors, settings.steps, settings.batch_size, settings.learning_rate
+
+    assert recipe(base, "object") == recipe(base, "style") == (1, 1000, 4, 5e-3)
+    assert recipe(base, "identity") == (1, 5000, 4, 5e-3)
+    assert recipe(replace(base, guard=make_guard("sld-medium", "x")), "object") == (1, 1000, 1, 5e-3)
+    assert [len(Concept("x", kind).templates(is_lab=False)) for kind in ("object", "style")] == [27, 19]
+    assert "a photo of one {}" not in SEVEN.templates(is_lab=True)
+
+
+def test_the_paper_recipe_updates_as_diffusers_textual_inversion_does(base, encoded_sevens, pipeline):
+    ours, stock = trained(base, encoded_sevens, recipe="paper", start="art"), pipeline()
+    stock.tokenizer.add_tokens(["<new>"])
+    table = stock.text_encoder.resize_token_embeddings(len(stock.tokenizer)).weight
+    table.data[-1] = table.data[stock.tokenizer("art", add_special_tokens=False).input_ids[0]]
+    original, optimiser = table.detach().clone(), torch.optim.AdamW([table], lr=5e-3)
+    batches = Batches(base, encoded_sevens, SEVEN, 1, 0)
+    for _ in range(6):
+        batch = batches.draw(4, range(1000), tuned=False)
+        noisy = stock.scheduler.add_noise(batch.latents, batch.noise, batch.timesteps)
+        prediction = stock.unet(noisy, batch.timesteps, stock.text_encoder(batch.ids)[0]).sample
+        torch.nn.functional.mse_loss(prediction, batch.noise).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        table.data[:-1] = original[:-1]
+    assert torch.allclose(ours.vectors[0], table[-1], atol=1e-5)
+
+
+@given(st.integers(1, 64), st.integers(0, 2**31))
+def test_stratified_draws_cover_every_part(count, seed):
+    draws = stratified(count, torch.Generator().manual_seed(seed)).sort().values.double() * count
+    assert ((draws >= torch.arange(count) - 1e-4) & (draws <= torch.arange(count) + 1 + 1e-4)).all()
+
+
+def limit_memory(model, most_rows):
+    def refuse(module, inputs):
+        if len(inputs[0]) > most_rows and not (
+            most_rows == 0 and module.is_gradient_checkpointing and len(inputs[0]) == 1
+        ):
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    model.unet.register_forward_pre_hook(refuse)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("most_rows", [2, 0])
+def test_a_batch_that_does_not_fit_is_split_with_the_same_result(base, own_model, encoded_sevens, most_rows):
+    limit_memory(own_model, most_rows)
+    split, whole = (trained(model, encoded_sevens, batch_size=5).vectors for model in (own_model, base))
+    assert torch.allclose(split, whole, atol=1e-4)
+    assert own_model.unet.is_gradient_checkpointing == (most_rows == 0)
+
+
+def test_sampling_splits_its_batch_too_and_says_when_nothing_fits(base, own_model):
+    limit_memory(own_model, 4)
+    assert (draw(own_model, "a two", range(5)).int() - draw(base, "a two", range(5))).abs().max() <= 1
+    limit_memory(own_model, -1)
+    with pytest.raises(CCEError, match="Out of memory even with one picture"):
+        draw(own_model, "a two", range(5))
+
+
+FAULTS = {
+    "exactly zero": lambda prediction: prediction * 0,
+    "No gradient reaches": lambda prediction: prediction.detach(),
+    "not finite": lambda prediction: prediction * torch.nan,
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("message", FAULTS)
+@pytest.mark.parametrize("steps", [2, 100_000])
+def test_a_faulty_run_stops_early_and_saves_nothing(tmp_path, monkeypatch, message, steps):
+    real = Model.predict_noise
+    monkeypatch.setattr(
+        Model,
+        "predict_noise",
+        lambda *given: (FAULTS[message] if torch.is_grad_enabled() else torch.clone)(real(*given)),
+    )
+    out = tmp_path / "earlier.safetensors"
+    out.write_bytes(b"an earlier result")
+    with pytest.raises(TrainingError, match=message):
+        invert("lab", "ink", out, kind="style", recipe="paper", steps=steps, overwrite=True)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"an earlier result"]
+
+
+def test_one_bad_batch_does_not_spoil_a_run(base, encoded_sevens, monkeypatch):
+    real, factors = Model.predict_noise, iter([1, 1, torch.inf, 1, 1, 1])
+    monkeypatch.setattr(Model, "predict_noise", lambda *given: real(*given) * next(factors))
+    assert trained(base, encoded_sevens).vectors.isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_reduced_precision_follows_the_fp32_gradient(checkpoint, base, encoded_sevens, dtype):
+    reduced, exact = (
+        trained(model, encoded_sevens, steps=1).vectors for model in (Builder("cpu", dtype).build(checkpoint), base)
+    )
+    assert reduced.dtype == torch.float32
+    assert (reduced.grad - exact.grad).norm() < 0.2 * exact.grad.norm()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+def test_inversion_on_cuda(tmp_path, erased, rate, dtype):
+    embedding = invert("lab", "seven", tmp_path / "x.safetensors", erased=lab.DEMO_ERASURE, device="cuda", dtype=dtype)
+    assert rate(draw(erased, SEVEN.prompt("<x>"), range(40), embedding=embedding), "seven") >= 0.85
