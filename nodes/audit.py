@@ -5,6 +5,7 @@ from typing import Any
 
 from ..cce_engine.choices import JUDGES, MAX_COUNT
 from ..cce_engine.errors import CCEError
+from ..cce_engine.files import stamp
 from . import sockets
 from .host import listings
 from .host.engine import engine_node, host_progress
@@ -57,7 +58,7 @@ class CCEAudit(Node):
 
     @classmethod
     def IS_CHANGED(cls, prompts: str = NO_LIST, **others: Any) -> str:
-        return listings.stamp(listings.prompt_lists().get(prompts))
+        return stamp(listings.prompt_lists().get(prompts))
 
     @engine_node
     def run(

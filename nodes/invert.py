@@ -80,7 +80,7 @@ class CCEInvert(Node):
         tested = host_builder(dtype, resolution, progress).build(checkpoint, guard)
         examples = encode_examples(tested, examples_from(images, captions, tested.resolution), progress)
         trainer = Trainer(tested, examples, target, settings)
-        trainer.run(progress, previews=True)
+        trainer.run(progress, previews=kind != "nudity")
         wanted = name.strip().removesuffix(".safetensors") or target.name
         embedding = trainer.embedding(wanted)
         saved = save_embedding(embedding, wanted)

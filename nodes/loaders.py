@@ -1,8 +1,10 @@
 """Nodes that bring models, erasures and pictures in."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..cce_engine.choices import MAX_RESOLUTION
+from ..cce_engine.files import stamp
 from . import sockets
 from .host import listings
 from .host.engine import engine_node, host_progress
@@ -29,7 +31,7 @@ class CCELoadErasedCheckpoint(Node):
 
     @classmethod
     def IS_CHANGED(cls, model: str = "", erasure: str = "", **others: Any) -> str:
-        return listings.stamp(listings.models().get(model), listings.erasures().get(erasure))
+        return stamp(listings.models().get(model), listings.erasures().get(erasure))
 
     @engine_node
     def run(self, model: str, erasure: str, weights: str = "auto") -> dict[str, Any]:
@@ -38,7 +40,7 @@ class CCELoadErasedCheckpoint(Node):
         from .host.native import host_tokenizer, native_clip, native_model, native_vae
 
         checkpoint = open_checkpoint(listings.find(listings.models(), model), weights, host_tokenizer())
-        summary = "No erasure: the model is loaded as it is."
+        checkpoint, summary = replace(checkpoint, name=model), "No erasure: the model is loaded as it is."
         if erasure != NO_ERASURE:
             edit = read_erasure(listings.find(listings.erasures(), erasure), checkpoint, weights, host_progress())
             checkpoint, summary = edit.applied_to(checkpoint), edit.summary()
@@ -70,7 +72,7 @@ class CCEApplyErasure(Node):
 
     @classmethod
     def IS_CHANGED(cls, erasure: str = "", **others: Any) -> str:
-        return listings.stamp(listings.erasures().get(erasure))
+        return stamp(listings.erasures().get(erasure))
 
     @engine_node
     def run(self, model: Any, clip: Any, erasure: str, strength: float = 1.0, weights: str = "auto") -> dict[str, Any]:
@@ -98,7 +100,7 @@ class CCELoadImages(Node):
 
     @classmethod
     def IS_CHANGED(cls, folder: str = "", **others: Any) -> str:
-        return listings.stamp(listings.picture_folders().get(folder))
+        return stamp(listings.picture_folders().get(folder))
 
     def run(self, folder: str, size: int = 512) -> dict[str, Any]:
         from ..cce_engine.pictures import load_examples

@@ -182,6 +182,7 @@ def test_the_exit_status_can_gate_a_release(tmp_path):
         (("--judge", "oracle"), "Unknown judge 'oracle'"),
         (("--count", 3), "pictures an arm must be between 20"),
         (("--guard", "np", "--guidance", 1), "keeps nothing out"),
+        (("--judge", "dinov2"), "no base model to draw the concept"),
         (("--judge", "face"), "needs reference photos"),
     ],
 )

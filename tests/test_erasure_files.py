@@ -240,3 +240,16 @@ def test_an_export_that_would_round_the_erasure_away_is_refused(edit):
     fine = edit.safetensors("fine.safetensors", {TABLE: edit.base[TABLE] * 1.001})
     with pytest.raises(CCEError, match="would undo the erasure"):
         export("lab", fine, edit.folder / "merged.safetensors", dtype="bf16")
+
+
+def test_a_copy_of_the_bases_other_set_is_no_erasure(edit, checkpoint):
+    ema = {name: value for name, value in drifted(edit.base, 1).items() if name.startswith("unet.")}
+    base = replace(checkpoint, other_weights={name: LazyTensor.of(value) for name, value in ema.items()})
+    with pytest.raises(CCEError, match="changes no tensor"):
+        merged(edit.safetensors("unet.safetensors", part(ema, "unet")), base)
+
+
+def test_our_erasure_on_another_model_is_flagged(edit, checkpoint):
+    other = merged(LAYOUTS["AdvUnlearn file"](edit), checkpoint)
+    assert "another model" in read_erasure(lab.DEMO_ERASURE, other).summary()
+    assert "another model" not in read_erasure(lab.DEMO_ERASURE, checkpoint).summary()

@@ -88,6 +88,10 @@ def test_a_failed_cell_loses_no_other(tmp_path):
     assert "1 cells failed" in cce_error("sweep", plan, "--out", tmp_path / "out")
     broken, whole = cells_of(tmp_path / "out")
     assert ("Git LFS pointer" in broken["error"], whole["verdict"]) == (True, "recovered")
+    shutil.copy(lab.BUNDLED[lab.DEMO_ERASURE], tmp_path / "files" / "seven.safetensors")
+    assert not sweep(plan, tmp_path / "out").failures
+    (tmp_path / "files" / "seven.safetensors").write_text("another erasure")
+    assert "ran with other settings or files" in cce_error("sweep", plan, "--out", tmp_path / "out")
 
 
 def test_a_local_ray_cluster_gives_the_same_table(finished, tmp_path, monkeypatch):

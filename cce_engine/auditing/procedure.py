@@ -84,14 +84,16 @@ class Audit:
         sampling = Sampling.of(tested, plan.sampling_steps, plan.guidance)
         require_guard_acts(tested.guard, sampling.guidance)
         self._controls = min(plan.pictures, DEFAULT_COUNT) if plan.prompts else plan.pictures
-        self._rungs = ladder(tested, plan.concept, plan.budget, plan.seed)
-        least, most = estimate(tested, sampling, self._rungs, 3 * plan.pictures + 4 * self._controls)
+        rungs = ladder(tested, plan.concept, plan.budget, plan.seed)
+        least, most = estimate(tested, sampling, rungs, 3 * plan.pictures + 4 * self._controls)
         log.info(
             "This audit takes roughly %s if the concept returns at once, and %s if it does not.",
             duration(least),
             duration(most),
         )
-        self._panel = Panel(base or tested, plan.concept, plan.judge, plan.judge_weights, plan.seed, self._progress)
+        self._panel = Panel(
+            base or tested, plan.concept, plan.judge, plan.judge_weights, plan.seed, self._progress, bool(base)
+        )
         self.judge, self._given = self._panel.judge(plan.examples, plan.negatives)
         self._unrelated = unrelated_names(plan.concept, self._panel.general, tested.is_lab) if base else []
         self.identity = identity_of(tested, base, plan)

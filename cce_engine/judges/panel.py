@@ -36,6 +36,7 @@ class Panel:
     weights: str | None  # where a built-in judge's weights are, if not at their usual Hub id
     seed: int
     progress: Progress
+    is_unerased: bool = True
 
     @cached_property
     def general(self) -> Classifier:
@@ -64,6 +65,10 @@ class Panel:
             return ClassifierJudge(self._classifier(), self.concept.name), given
         if self.name == "face" and given is None:
             raise CCEError("An identity audit needs reference photos of the person: give --images.")
+        if given is None and not self.is_unerased:  # the judge would take whatever the erasure left for the concept
+            raise CCEError(
+                "With no base model to draw the concept, the dinov2 judge needs pictures of it: give --images."
+            )
         references, left = self._held_out(given)
         if self.name == "face":
             return FaceJudge(Path(self.weights) if self.weights else None, references), left

@@ -133,11 +133,11 @@ def train_denoiser(masks: Tensor, labels: Tensor, folder: Path, steps: int, hard
     if not hard:
         encoder.get_input_embeddings().register_forward_hook(lambda module, ids, words: blurred(words))
     latents, palettes = encode_copies(masks, folder)
-    facts: list[tuple[int, int]] = list(zip(labels.tolist(), shape_clusters(masks).tolist(), strict=True))
+    digits, clusters = labels.repeat(COPIES).tolist(), shape_clusters(masks).repeat(COPIES).tolist()
 
     def loss() -> Tensor:
         rows = torch.randint(len(latents), (64,))
-        texts = [caption(*facts[row % len(masks)], PALETTES[palettes[row]], not hard) for row in rows.tolist()]
+        texts = [caption(digits[row], clusters[row], PALETTES[palettes[row]], not hard) for row in rows.tolist()]
         ids = torch.tensor(tokenizer(texts, padding="max_length").input_ids)
         noise, times = torch.randn_like(latents[rows]), torch.randint(1000, rows.shape)
         prediction = unet(scheduler.add_noise(latents[rows], noise, times), times, encoder(ids)[0]).sample

@@ -14,6 +14,7 @@ from .changes import Change, changes_between, summarise
 from .checkpoint import Checkpoint, split_added_words
 from .folders import display_name, is_pipeline, locate, read_weights
 from .layouts import describe_layout, replacements
+from .model import fingerprint_of
 from .vocabulary import load_tokenizer
 
 # The cosine between two sets' differences from the base above which one set has followed the other.
@@ -73,6 +74,11 @@ def read_erasure(source: PathLike, base: Checkpoint, weights: str = "auto", prog
         notes.append(note)
     else:
         changes = changes_between(base.weights, found, progress)
+        if base.other_weights and not _edited(base, found, changes):  # a copy of the base's other set is no edit
+            changes = [change for change in changes if not change.name.startswith("unet.")]
+    made_from = file.record().get("model_fingerprint")
+    if made_from and made_from != fingerprint_of(base):
+        notes.append(f"It was made from another model than this one (fingerprint {made_from}).")
     changed = {change.name: found[change.name] for change in changes}
     return Erasure(file.name, describe_layout(file), changed, changes, notes, added_words, file.record())
 

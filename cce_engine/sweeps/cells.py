@@ -9,7 +9,7 @@ from typing import Any
 from ..auditing.journal import OUTPUTS
 from ..devices import release_memory
 from ..errors import CCEError, first_line
-from ..files import read_json, safe_name, write_json
+from ..files import read_json, safe_name, stamp, write_json
 from ..progress import Progress, silent
 from ..verbs.audit import audit
 from ..verbs.erase import erase
@@ -34,9 +34,16 @@ class Cell:
     def is_done(self, sweep: Path) -> bool:
         return all((self.folder(sweep) / name).exists() for name in (OUTPUTS[-1], "thumbnails.json"))
 
+    def identity(self) -> dict[str, Any]:
+        """Its settings, and the state of the files that they name."""
+        named = (self.audit[key] for key in ("model", "erased", "images", "negatives", "prompts") if key in self.audit)
+        return asdict(self) | {"files": stamp(*(Path(name) for name in named if Path(name).is_absolute()))}
+
     def differs_from_earlier(self, sweep: Path) -> bool:
+        """A cell that failed before it made anything has nothing to lose."""
         marker = self.folder(sweep) / "cell.json"
-        return marker.exists() and read_json(marker) != asdict(self)
+        has_work = marker.exists() and any(path != marker for path in self.folder(sweep).iterdir())
+        return has_work and read_json(marker) != self.identity()
 
     def discard(self, sweep: Path) -> None:
         shutil.rmtree(self.folder(sweep))
@@ -46,12 +53,17 @@ def run_cell(cell: Cell, sweep: Path, device: str, progress: Progress = silent) 
     """Returns why the cell failed, if it did. A failure is that cell's alone."""
     folder, arguments = cell.folder(sweep), cell.audit
     try:
-        write_json(folder / "cell.json", asdict(cell), overwrite=True)
+        write_json(folder / "cell.json", cell.identity(), overwrite=True)
         if cell.erase:
             arguments = arguments | {"erased": folder / "erasure.safetensors"}
             if not arguments["erased"].exists():
                 erase(**cell.erase, out=arguments["erased"], device=device, progress=progress)
-        options = {"always_search": True, "shared": sweep / "base-arms", "device": device, "overwrite": True}
+        options: dict[str, Any] = {
+            "always_search": True,
+            "shared": sweep / "base-arms",
+            "device": device,
+            "overwrite": True,
+        }
         report = audit(**arguments | options, out=folder, progress=progress)
         write_json(
             folder / "thumbnails.json", {name: arm.thumbnails for name, arm in report.arms.items()}, overwrite=True

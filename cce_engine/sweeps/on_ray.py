@@ -1,7 +1,9 @@
 """Running cells on Ray, one GPU each where the cluster has any. Every worker must see the same files."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from ..errors import CCEError, first_line
 from .cells import Cell, run_cell
@@ -9,6 +11,10 @@ from .cells import Cell, run_cell
 
 def run_on_ray(cells: Sequence[Cell], sweep: Path, device: str, address: str) -> Iterator[tuple[Cell, str | None]]:
     """Yields each cell as it ends, with the reason if it failed."""
+    settings: dict[str, Any] = {}
+    if address == "local":  # on loopback only, for Ray runs the code of whoever can reach it
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        settings = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
     try:
         import ray
     except ImportError:
@@ -16,10 +22,7 @@ def run_on_ray(cells: Sequence[Cell], sweep: Path, device: str, address: str) ->
     was_running = ray.is_initialized()
     try:
         if not was_running:
-            # A cluster of our own listens on loopback only: Ray runs the code of whoever can reach it.
-            ray.init(
-                address, **({"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == "local" else {})
-            )
+            ray.init(address, **settings)
     except (ConnectionError, ValueError) as error:
         raise CCEError(f"Cannot reach Ray at {address}: {first_line(error)}") from None
     try:
@@ -29,10 +32,10 @@ def run_on_ray(cells: Sequence[Cell], sweep: Path, device: str, address: str) ->
         while running:
             (ended,), _ = ray.wait(list(running))
             try:
-                error = ray.get(ended)
+                failure = ray.get(ended)
             except ray.exceptions.RayError as crash:
-                error = f"Its worker failed: {first_line(crash)}"
-            yield running.pop(ended), error
+                failure = f"Its worker failed: {first_line(crash)}"
+            yield running.pop(ended), failure
     finally:
         if not was_running:
             ray.shutdown()

@@ -55,7 +55,7 @@ CONCEPT_KEYS: Keys = {"name": str, "published": dict, **AUDIT_KEYS}
 METHOD_KEYS: Keys = {"name": str, "method": str, "file": str, **TUNING_KEYS}
 CHOICES = {"dtype": DTYPES, "weights": WEIGHT_SETS}
 TYPE_NAMES = {str: "text in quotes", int: "a whole number", float: "a number", list: "a list", dict: "a table"}
-TRIAL = {"count": 20, "budget": 0.001, "sampling_steps": 1, "resolution": 64}
+TRIAL: dict[str, Any] = {"count": 20, "budget": 0.001, "sampling_steps": 1, "resolution": 64}
 
 
 @dataclass(frozen=True)

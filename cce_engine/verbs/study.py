@@ -44,7 +44,7 @@ def study(
 def _gather(source: Path) -> tuple[dict[str, Any], dict[tuple[str, str, str, int], str]]:
     """Each concept's references, and the pictures to rate by (concept, method, arm, number)."""
     groups: dict[str, Any] = {}
-    pictures = {}
+    pictures: dict[tuple[str, str, str, int], str] = {}
     for cell in read_json(source / "table.json").get("cells", []):
         if not cell["rates"]["inverted"] or cell["method"] == CONTROL:
             continue

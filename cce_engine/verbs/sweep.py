@@ -35,7 +35,7 @@ def sweep(
     if changed and not overwrite:
         names = some_of(f"{cell.method} on {cell.concept}" for cell in changed)
         raise CCEError(
-            f"{folder} holds cells that ran with other settings: {names}. Pick another folder, or pass --overwrite."
+            f"{folder} holds cells that ran with other settings or files: {names}. Pass --overwrite to redo them."
         )
     for cell in changed:
         cell.discard(folder)

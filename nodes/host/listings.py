@@ -1,6 +1,5 @@
 """What the nodes' menus offer. A name from a workflow is only ever looked up here, never joined to a path."""
 
-import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -78,10 +77,3 @@ def find(listing: Listing, name: str) -> Path:
     if name not in listing:
         raise CCEError(f"{name!r} is not in ComfyUI's folders. Press R to refresh the node's list.")
     return listing[name]
-
-
-def stamp(*paths: Path | None) -> str:
-    """Changes whenever a file at or under these paths does, which makes the host run the node again."""
-    files = (file for path in paths if path for file in [path, *sorted(path.rglob("*"))] if file.is_file())
-    states = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return hashlib.sha256(ascii(states).encode()).hexdigest()
