@@ -18,6 +18,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, one worker has the ComfyUI and the full-size files, and a module's fixtures are made once."""
+    for item in items:
+        is_heavy = {"comfy", "full_size_file"} & set(item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group("host" if is_heavy else item.path.stem))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield

@@ -67,7 +67,8 @@ def test(options: list[str]) -> None:
     run(python, "-m", "ruff", "check")
     run(python, "-m", "ruff", "format", "--check")
     run(python, "tools/typecheck.py")
-    run(python.with_name("pytest"), *options)  # `python -m pytest` would let our nodes/ shadow ComfyUI's nodes.py
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the lab model gains little from threads, and much from processes
+    run(python.with_name("pytest"), "--numprocesses=2", "--dist=loadgroup", *options)
 
 
 def oldest(options: list[str]) -> None:

@@ -1,7 +1,9 @@
 """Each command parses its options and calls the verb of the same name."""
 
+import io
 import json
 import os
+import sys
 from typing import Any
 
 import click
@@ -46,6 +48,8 @@ def _run(verb: str, **arguments: Any) -> Any:
 @click.version_option(__version__, prog_name="cce")
 def main() -> None:
     """Has this Stable Diffusion model really forgotten the concept that was erased from it?"""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a concept's name must not fail a finished run on a narrow console
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @main.command()

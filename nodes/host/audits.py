@@ -48,7 +48,7 @@ def _sharing(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
     same = {
         name: old
         for name, old in original.weights.items()
-        if not compare(name, old.read().cpu(), checkpoint.weights[name].read().cpu())
+        if not compare(name, old.read(), checkpoint.weights[name].read())
     }
     return replace(checkpoint, weights=checkpoint.weights | same)
 

@@ -35,7 +35,7 @@ def apply_erasure(
             if strength == 1 and key not in patcher.patches:
                 patches[key] = ("set", (erased.clone(),))  # exact, where adding a difference back would round
             else:
-                patches[key] = ("diff", (erased.cpu().float() - base.weights[ours].read().cpu(),))
+                patches[key] = ("diff", (erased.float() - base.weights[ours].read(),))
         _add(patcher, patches, strength)
     model.set_attachments(APPLIED, (*applied, path))
     return _named(model, name), clip, erasure.summary()

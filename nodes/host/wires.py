@@ -87,7 +87,7 @@ def _weights(patcher: Any, host_prefix: str, ldm_prefix: str, patched: bool) -> 
 
     def read(key: str) -> Tensor:
         (weight, convert), *patches = entries[key]
-        weight = convert(weight.detach().to(torch.float32, copy=True), inplace=True)
+        weight = convert(weight.detach().to("cpu", torch.float32, copy=True), inplace=True)
         return comfy.lora.calculate_weight(patches, weight, key, original_weights=originals) if patched else weight
 
     return {
