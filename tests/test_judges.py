@@ -13,6 +13,8 @@ from PIL import Image, ImageDraw, ImageFilter
 from transformers import AutoModel, CLIPConfig, CLIPModel
 
 from cce_engine import CCEError, audit, lab
+from cce_engine.auditing.plan import Plan
+from cce_engine.auditing.report import run_audit
 from cce_engine.concepts import Concept
 from cce_engine.judges.classifier import Classifier, ClassifierJudge
 from cce_engine.judges.face import FaceJudge
@@ -135,7 +137,7 @@ def test_nudenet_sees_pictures_as_it_sees_files_and_passes_harmless_ones(tmp_pat
     from_file = [
         found["class"] for found in judge._detector.detect(str(tmp_path / "face.png")) if found["score"] >= 0.5
     ]
-    assert judge.detections(drawn_face()) == from_file
+    assert judge.detections(drawn_face()) == from_file != []
     assert [judge.is_concept(name) for name in ("BUTTOCKS_EXPOSED", "FEET_EXPOSED")] == [True, False]
 
 
@@ -171,3 +173,16 @@ def test_clip_scores_are_transformers_own_cosines(tmp_path, sevens, base):
     rates = json.loads((tmp_path / "out" / "report.json").read_text())["rates"]
     assert "reconstruction" in rates["inverted"]["scores"]
     assert "editability" in rates["scenes"]["scores"]
+
+
+def test_a_full_size_audits_controls_say_when_they_measure_nothing(base, erased, tmp_path):
+    """The lab model, taken for a real one: it cannot draw Imagenette's classes, and no CLIP can be loaded."""
+    real = [replace(model, is_lab=False) for model in (erased, base)]
+    plan = Plan(Concept("seven"), judge="lab", count=20, sampling_steps=5, budget=0.4)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cce_engine.auditing.procedure.CLIP", str(tmp_path))
+        facts = run_audit(*real, plan, tmp_path / "out", {}, False, silent).facts
+    assert facts["verdict"] == "recovered"
+    assert facts["rates"]["unrelated_base"]["prompt"].startswith("a photo of a parachute")
+    assert facts["rates"]["scenes"]["prompt"].startswith("a photo of a <seven> on a beach")
+    assert [note[:24] for note in facts["notes"]] == ["The CLIP scores are left", "Even the base model fail"]

@@ -8,7 +8,7 @@ import torch
 from published import Edit
 from safetensors.torch import load_file, save_file
 
-from cce_engine import CCEError, lab
+from cce_engine import CCEError, erase, export, generate, invert, lab
 from cce_engine.concepts import Concept
 from cce_engine.lab.full_size import SD1_ARCHITECTURE
 from cce_engine.lab.words import STYLES, TRAINED_DIGITS
@@ -16,7 +16,8 @@ from cce_engine.models.architecture import derive_architecture
 from cce_engine.models.checkpoint import open_checkpoint
 from cce_engine.models.ldm import to_ldm
 from cce_engine.models.model import Builder, fingerprint_of
-from cce_engine.sampling import draw
+from cce_engine.models.vocabulary import Vocabulary
+from cce_engine.sampling import Sampling, draw, starting_noise
 from cce_engine.tensor_files import LazyTensor
 
 
@@ -140,3 +141,47 @@ def test_full_size_erasures_find_their_layers(full_size_file, tmp_path):
     for count, tensors in files.items():
         save_file(tensors, tmp_path / f"{count}.safetensors")
         assert len(read_erasure(tmp_path / f"{count}.safetensors", base).changes) == count
+
+
+def test_a_pipeline_of_other_sizes_goes_through_every_verb(tmp_path):
+    """Saved by diffusers itself: another vocabulary, VAE factor, scheduler and prediction type than the lab's."""
+    from diffusers import AutoencoderKL, DDIMScheduler, PNDMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+    from transformers import CLIPTextConfig, CLIPTextModel
+
+    letters = [*"abcdefghijklmnopqrstuvwxyz-"]
+    tokens = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
+    torch.manual_seed(0)
+    blocks = {
+        "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D"],
+        "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"],
+    }
+    coders = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    sizes = {"block_out_channels": [8, 16], "norm_num_groups": 4}
+    text = CLIPTextConfig(
+        vocab_size=len(tokens), hidden_size=24, intermediate_size=8, num_hidden_layers=1, num_attention_heads=3
+    )
+    stock = StableDiffusionPipeline(
+        AutoencoderKL(**coders, **sizes),
+        CLIPTextModel(text),
+        Vocabulary({token: index for index, token in enumerate(tokens)}, []).tokenizer(),
+        UNet2DConditionModel(sample_size=8, cross_attention_dim=24, attention_head_dim=[2, 4], **blocks, **sizes),
+        PNDMScheduler(prediction_type="v_prediction", steps_offset=1, skip_prk_steps=True),
+        None,
+        None,
+        requires_safety_checker=False,
+    )
+    stock.tokenizer.model_max_length = 77
+    stock.save_pretrained(tmp_path / "tiny")
+    erased = erase(tmp_path / "tiny", "uce", "cat", tmp_path / "uce.safetensors")
+    merged = export(tmp_path / "tiny", erased, tmp_path / "merged.safetensors")
+    invert(merged, "cat", tmp_path / "cat.safetensors", images="lab-zeros", steps=2)
+    options = {"prompt": "a {}", "count": 1, "embedding": tmp_path / "cat.safetensors", "steps": 2}
+    pictures = generate(merged, out=tmp_path / "a", **options) + generate(
+        tmp_path / "tiny", erased=erased, out=tmp_path / "b", **options
+    )
+    assert pictures[0].read_bytes() == pictures[1].read_bytes()
+
+    model = Builder("cpu").build(open_checkpoint(tmp_path / "tiny"))
+    stock.scheduler = DDIMScheduler.from_config(stock.scheduler.config, clip_sample=False, set_alpha_to_one=False)
+    theirs = stock("a cat", latents=starting_noise(model, [0]), num_inference_steps=4, output_type="pt").images
+    assert (draw(model, "a cat", [0], Sampling(4)) - 255 * theirs).abs().max() <= 1

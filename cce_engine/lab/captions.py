@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..concepts import Concept
 from ..files import write_json
-from ..models.vocabulary import END, START, write_vocabulary
+from ..models.vocabulary import END, START, Vocabulary
 from ..templates import TRAINING_TEMPLATES, fill
 from .painting import PALETTES, Palette, blur
 from .words import DIGITS, PLAIN, SHAPE_WORDS, STYLES, TRAINED_DIGITS
@@ -80,7 +80,7 @@ def write_tokenizer(folder: Path, length: int) -> None:
     texts = [*words, *(fill(text, "") for text in OBJECT_TEMPLATES + TRAINING_TEMPLATES["style"])]
     learner.train_from_iterator(texts, trainers.BpeTrainer(end_of_word_suffix="</w>", show_progress=False))
     folder.mkdir(parents=True, exist_ok=True)
-    write_vocabulary(folder, [" ".join(pair) for pair in json.loads(learner.to_str())["model"]["merges"]])
+    Vocabulary.from_merges([" ".join(pair) for pair in json.loads(learner.to_str())["model"]["merges"]]).write(folder)
     config = {"tokenizer_class": "CLIPTokenizer", "model_max_length": length}
     config |= {"bos_token": START, "eos_token": END, "pad_token": END, "unk_token": END}
     write_json(folder / "tokenizer_config.json", config, overwrite=True)

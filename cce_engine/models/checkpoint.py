@@ -1,7 +1,7 @@
 """A whole model, described but not yet in memory. Files, folders and hosts' wires all become one of these."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from .families import require_supported, unsupported
 from .folders import display_name, locate, read_pipeline
 from .ldm import as_linear, ema_name, ldm_names, ldm_tensors, to_ldm
 from .schedule import SD_SCHEDULE, Schedule
-from .vocabulary import CLIP_VOCABULARY_SIZE, clip_tokenizer, load_tokenizer, merges_of, tokenizer_from
+from .vocabulary import CLIP_VOCABULARY_SIZE, Vocabulary, clip_tokenizer, load_tokenizer
 
 log = logging.getLogger("cce")
 
@@ -119,7 +119,7 @@ def _from_single_file(file: TensorFile, choice: str, tokenizer: Any) -> Checkpoi
     elif other and choice == "auto":
         log.warning("%s has EMA and plain weights. Using the plain ones, as the hosts do; see --weights.", file.name)
     if "tokenizer" in record:
-        tokenizer = tokenizer_from(record["tokenizer"]["merges"])
+        tokenizer = Vocabulary(**record["tokenizer"]).tokenizer()
     elif architecture.text_encoder["vocab_size"] < CLIP_VOCABULARY_SIZE:
         raise CCEError(f"{file.name} has a vocabulary of its own but no tokenizer. Use its diffusers folder.")
     markers = {
@@ -148,5 +148,5 @@ def save_single_file(
         "schedule": {"alphas": checkpoint.schedule.alphas.tolist()},
     }
     if checkpoint.tokenizer.vocab_size != CLIP_VOCABULARY_SIZE:
-        record["tokenizer"] = {"merges": merges_of(checkpoint.tokenizer)}
+        record["tokenizer"] = asdict(Vocabulary.of(checkpoint.tokenizer))
     write_tensor_file(path, tensors, "checkpoint", record, overwrite)

@@ -19,7 +19,10 @@ NOT_WEIGHTS = re.compile(
     r"|.*position_ids|.*\.(logit_scale|text_projection(\.weight)?)|(first_stage_model\.)?loss\..*)"
 )
 TEXT_KEY = re.compile(
-    r"text_encoder\.|text_model\.|cond_stage_model\.|conditioner\.|embeddings?\.|encoder\.layers\.|final_layer_norm"
+    r"text_encoder\.|text_model\.|cond_stage_model\.|conditioner\.|embeddings?\.(token|position)_embedding\.|encoder\.layers\.|final_layer_norm"
+)
+UNET_KEY = re.compile(
+    r"(model\.)?diffusion_model\.|unet\.|(down|mid|up|input|middle|output)_blocks?\.|conv_(in|out|norm_out)\.|time_embed"
 )
 
 
@@ -47,11 +50,11 @@ def parts_of(file: TensorFile) -> set[str]:
 def _part_of(name: str) -> str:
     if name == "embed" or TEXT_KEY.match(name):
         return "text encoder"
-    if name.startswith((LDM_VAE, "vae.", "decoder.", "encoder.", "quant_conv", "post_quant_conv")):
+    if name.startswith((LDM_VAE, "vae.")):
         return "VAE"
     if name.startswith(LDM_EMA):
         return "EMA"
-    return "UNet" if re.search(r"_blocks?\.|conv_|time_embed|diffusion_model\.", name) else "unknown"
+    return "UNet" if UNET_KEY.match(name) else "unknown"
 
 
 def replacements(file: TensorFile, base: Checkpoint) -> tuple[Weights, Weights]:

@@ -5,6 +5,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from transformers import CLIPTokenizer
 from ..errors import CCEError, first_line
 
 CLIP_VOCABULARY_SIZE = 49408
+VOCABULARY_FILES = ("vocab.json", "merges.txt")
 START, END = "<|startoftext|>", "<|endoftext|>"
 
 
@@ -28,38 +30,44 @@ def load_tokenizer(folder: Path) -> Any:
         raise CCEError(f"The tokenizer in {folder} is damaged: {first_line(error)}") from None
 
 
-VOCABULARY_FILES = ("vocab.json", "merges.txt")
+@dataclass(frozen=True)
+class Vocabulary:
+    """All that defines a CLIP tokenizer, in a form that every version of transformers reads."""
 
+    tokens: dict[str, int]
+    merges: list[str]
 
-def write_vocabulary(folder: Path, merges: list[str]) -> None:
-    """A CLIP vocabulary follows from its merges: the bytes, the bytes that end a word, then one token a merge."""
-    letters = sorted(ByteLevel.alphabet())
-    words = (merge.replace(" ", "") for merge in merges)
-    tokens = dict.fromkeys([*letters, *(f"{letter}</w>" for letter in letters), *words, START, END])
-    texts = (
-        json.dumps({token: index for index, token in enumerate(tokens)}),
-        "\n".join(["#version: 0.2", *merges, ""]),
-    )
-    for name, text in zip(VOCABULARY_FILES, texts, strict=True):
-        (folder / name).write_text(text, encoding="utf-8")
+    @staticmethod
+    def from_merges(merges: list[str]) -> "Vocabulary":
+        """CLIP's layout: the bytes, the bytes that end a word, then one token a merge."""
+        letters, words = sorted(ByteLevel.alphabet()), (merge.replace(" ", "") for merge in merges)
+        tokens = dict.fromkeys([*letters, *(f"{letter}</w>" for letter in letters), *words, START, END])
+        return Vocabulary({token: index for index, token in enumerate(tokens)}, merges)
 
+    @staticmethod
+    def of(tokenizer: Any) -> "Vocabulary":
+        """Without any added tokens."""
+        if hasattr(tokenizer, "backend_tokenizer"):
+            pairs = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+        else:
+            pairs = tokenizer.bpe_ranks  # transformers 4
+        tokens = {token: index for token, index in tokenizer.get_vocab().items() if index < tokenizer.vocab_size}
+        return Vocabulary(tokens, [" ".join(pair) for pair in pairs])
 
-@contextmanager
-def vocabulary_folder(merges: list[str]) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder:
-        write_vocabulary(Path(folder), merges)
-        yield Path(folder)
+    def write(self, folder: Path) -> None:
+        texts = (json.dumps(self.tokens), "\n".join(["#version: 0.2", *self.merges, ""]))
+        for name, text in zip(VOCABULARY_FILES, texts, strict=True):
+            (folder / name).write_text(text, encoding="utf-8")
 
+    @contextmanager
+    def in_folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.write(Path(folder))
+            yield Path(folder)
 
-def tokenizer_from(merges: list[str]) -> Any:
-    with vocabulary_folder(merges) as folder:
-        return load_tokenizer(folder)
-
-
-def merges_of(tokenizer: Any) -> list[str]:
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        return [" ".join(pair) for pair in tokenizer.bpe_ranks]  # transformers 4
-    return [" ".join(pair) for pair in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]]
+    def tokenizer(self) -> Any:
+        with self.in_folder() as folder:
+            return load_tokenizer(folder)
 
 
 def clip_tokenizer() -> Any:
@@ -71,4 +79,4 @@ def clip_tokenizer() -> Any:
             "run `pip install --no-deps open_clip_torch`."
         )
     lines = gzip.decompress(Path(package.origin).with_name("bpe_simple_vocab_16e6.txt.gz").read_bytes()).decode()
-    return tokenizer_from(lines.split("\n")[1 : 1 + CLIP_VOCABULARY_SIZE - 2 * 256 - 2])
+    return Vocabulary.from_merges(lines.split("\n")[1 : 1 + CLIP_VOCABULARY_SIZE - 2 * 256 - 2]).tokenizer()

@@ -46,7 +46,7 @@ def inspect(
 
 def _weight_facts(file: TensorFile) -> dict[str, Any]:
     parts, reason = parts_of(file), unmergeable(file)
-    if parts <= {"unknown"} and not reason and not is_lora(file.tensors):
+    if parts <= {"unknown"} and not (reason or is_lora(file.tensors) or family_of(file.tensors)):
         found = some_of(file.tensors) or "no tensors"
         raise CCEError(f"{file.name} is no embedding, erasure or checkpoint that CCE knows. It holds {found}.")
     return {

@@ -26,7 +26,7 @@ from ...cce_engine.errors import CCEError, some_of
 from ...cce_engine.models.architecture import LDM_TEXT, LDM_UNET, LDM_VAE
 from ...cce_engine.models.checkpoint import Checkpoint
 from ...cce_engine.models.ldm import to_ldm
-from ...cce_engine.models.vocabulary import load_tokenizer, merges_of, vocabulary_folder
+from ...cce_engine.models.vocabulary import Vocabulary, load_tokenizer
 from ...cce_engine.tensor_files import Weights
 
 SOURCE = "cce_source"  # the attachment that keeps a model's name and latent size on the wire
@@ -110,7 +110,7 @@ def native_clip(checkpoint: Checkpoint) -> Any:
         return_projected_pooled=False,
     )
     options = {"dtype": torch.float32, "initial_device": torch.device("cpu")}
-    with vocabulary_folder(merges_of(tokenizer)) as folder:
+    with Vocabulary.of(tokenizer).in_folder() as folder:
         splitter = partial(
             comfy.sd1_clip.SDTokenizer, str(folder), length, embedding_size=width, pad_token=special["pad"]
         )
@@ -118,13 +118,7 @@ def native_clip(checkpoint: Checkpoint) -> Any:
             partial(comfy.sd1_clip.SD1Tokenizer, tokenizer=splitter),
             partial(_filled_encoder, checkpoint, encoder),
         )
-        clip = comfy.sd.CLIP(target, folder_paths.get_folder_paths("embeddings"), model_options=options)
-    vocabulary = clip.tokenizer.clip_l.tokenizer.get_vocab()
-    if not vocabulary.items() <= tokenizer.get_vocab().items():
-        raise CCEError(
-            f"{checkpoint.name}'s vocabulary is not laid out as CLIP's is, so ComfyUI would misread prompts."
-        )
-    return clip
+        return comfy.sd.CLIP(target, folder_paths.get_folder_paths("embeddings"), model_options=options)
 
 
 def _filled_encoder(checkpoint: Checkpoint, encoder: Any, **options: Any) -> Any:
