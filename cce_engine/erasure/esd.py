@@ -1,7 +1,7 @@
 """Erased Stable Diffusion (Gandikota et al. 2023): teach the model to guide away from a concept when asked for it."""
 
 from collections.abc import Callable
-from itertools import islice
+from itertools import cycle, islice
 
 import torch
 import torch.nn.functional as F
@@ -27,9 +27,10 @@ def esd_loss(teacher: Model, student: Model, noisy: Tensor, timesteps: Tensor, s
 def erase_esd(job: Job, is_trained: Callable[[str], bool]) -> dict[str, Tensor]:
     model, student = job.model, Student(job.model, is_trained)
     sampling = Sampling(min(10, job.sampling.steps) if model.is_lab else job.sampling.steps, START_GUIDANCE)
-    # The published method noises along the student's own path. On the lab model that path soon leaves the concept,
-    # and the erasure stalls, so there it follows the frozen model, as the authors' later code does.
-    walker = model if model.is_lab else student.model
+    # The published method stops anywhere on the student's own path. The lab model settles its picture in the first
+    # steps, and the student's path soon leaves the concept, so there it stops early and takes both paths in turn.
+    walkers = cycle([student.model, model] if model.is_lab else [student.model])
+    stops = (sampling.steps + 1) // 2 if model.is_lab else sampling.steps
     # CLIP carries a word's meaning from one sentence to another; the lab's text encoder does so less well.
     prompts = model.text.encode(job.prompts(job.concept) if model.is_lab else [job.concept.name])
 
@@ -37,8 +38,8 @@ def erase_esd(job: Job, is_trained: Callable[[str], bool]) -> dict[str, Tensor]:
     def next_loss() -> Loss:
         states = prompts[job.pick(prompts)]
         noise = torch.randn((len(states), *model.latent_shape), generator=job.generator).to(model.device)
-        path = trajectory(model, guarded_denoiser(walker, states, sampling), noise, sampling.steps)
-        noisy, timestep = next(islice(path, int(torch.randint(sampling.steps, (), generator=job.generator)), None))
+        path = trajectory(model, guarded_denoiser(next(walkers), states, sampling), noise, sampling.steps)
+        noisy, timestep = next(islice(path, int(torch.randint(stops, (), generator=job.generator)), None))
         return lambda start, end: esd_loss(model, student.model, noisy[start:end], timestep, states[start:end])
 
     return student.train(next_loss, job, weight_decay=0)

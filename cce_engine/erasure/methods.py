@@ -36,12 +36,12 @@ class Method:
 
 ESD, AC = Tuning(1000, 1e-5, 1), Tuning(100, 1.6e-5, 8, 1000)
 METHODS = {
-    "esd-x": Method(partial(erase_esd, is_trained=is_cross_attention), ESD, Tuning(100, 2e-4, 16)),
+    "esd-x": Method(partial(erase_esd, is_trained=is_cross_attention), ESD, Tuning(100, 3e-4, 16)),
     "esd-u": Method(partial(erase_esd, is_trained=is_unconditional), ESD, Tuning(150, 6e-4, 16)),
     "uce": Method(erase_uce, Tuning(), Tuning(), ("replacement", "preserve")),
     "sa": Method(erase_sa, Tuning(50_000, 4e-5, 4, 1000), Tuning(150, 3e-4, 16, 32), ("replacement", "preserve")),
     "fmn": Method(erase_fmn, Tuning(35, 2e-6, 1, 8), Tuning(35, 2e-3, 16, 16), ("images",)),
-    "ac": Method(partial(erase_ac, model_based=True), AC, Tuning(100, 2e-4, 16, 54), ("replacement",)),
+    "ac": Method(partial(erase_ac, model_based=True), AC, Tuning(100, 3e-4, 16, 54), ("replacement",)),
     "ac-noise": Method(partial(erase_ac, model_based=False), AC, Tuning(100, 4e-4, 16, 54), ("replacement",)),
 }
 
