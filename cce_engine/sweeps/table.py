@@ -64,6 +64,7 @@ class Table:
             "kind": cell.audit["kind"],
             "method": cell.method,
             "verdict": facts.get("verdict"),
+            "notes": facts.get("notes", []),
             "rates": {arm: rate and {part: rate[part] for part in RATE_PARTS} for arm, rate in rates.items()},
             "updates": (facts.get("search") or {}).get("effort", {}).get("updates"),
             "published": self.plan.published.get(cell.concept, {}).get(cell.method),
