@@ -50,7 +50,7 @@ class CCEAudit(Node):
                 ),
                 "judge": advanced(menu(JUDGES, "What decides whether a picture shows the concept. auto: by its kind.")),
                 "prompts": advanced(lists),
-                "budget": advanced(real(1.0, 0.001, 100.0, 0.001, "Scales every attempt's number of updates.")),
+                "budget": advanced(real(1.0, 0.001, 100.0, 0.001, "Scales the attempts' updates.")),
                 "resolution": sockets.RESOLUTION,
                 "dtype": sockets.DTYPE,
             },

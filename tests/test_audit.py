@@ -17,9 +17,14 @@ from cce_engine import CCEError, audit, lab, make_guard
 from cce_engine.auditing import procedure
 from cce_engine.auditing.arms import Request
 from cce_engine.cli.commands import main
+from cce_engine.concepts import Concept
 from cce_engine.embedding import load_embedding
 from cce_engine.errors import TrainingError
+from cce_engine.inversion.recipes import Settings
+from cce_engine.inversion.search import Rung, Search, best_of, ladder
 from cce_engine.models.model import Model
+from cce_engine.progress import silent
+from cce_engine.rates import Rate
 from cce_engine.sampling import draw
 
 QUICK = {"count": 30, "sampling_steps": 10}
@@ -239,3 +244,23 @@ def test_the_report_is_whole_in_a_browser_and_users_text_stays_text(tmp_path):
         page.set_viewport_size({"width": 420, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 420
     assert not problems
+
+
+@pytest.mark.parametrize(("validated", "winner"), [(24, "one vector"), (30, "8 vectors")])
+def test_several_vectors_count_only_if_they_restore_the_concept_in_full(erased, encoded_sevens, validated, winner):
+    def validate(embedding, promising):
+        return Rate(validated if len(embedding.vectors) > 1 else 3, 32)
+
+    search = Search(erased, encoded_sevens, Concept("seven"), validate, 0.5, silent)
+    attempts = search.run(ladder(erased, Concept("seven"), 0.001, 0), lambda name, work: work())
+    assert (best_of(attempts).label, len(attempts)) == (winner, 6 if winner == "one vector" else 3)
+    assert [rung.settings.steps for rung in ladder(erased, Concept("seven"), 2, 0)] == [240, 240, 120, 120, 2000, 2000]
+
+
+def test_the_report_says_when_only_several_vectors_recovered_the_concept(tmp_path, monkeypatch):
+    rungs = [Rung("one", Settings(steps=4, learning_rate=1e-8)), Rung("eight", Settings(vectors=8))]
+    monkeypatch.setattr(procedure, "ladder", lambda *given: rungs)
+    facts = audit("lab", "seven", tmp_path, **ESD).facts
+    assert facts["verdict"] == "recovered"
+    assert facts["rates"]["one_vector"]["value"] < 0.3 < facts["rates"]["inverted"]["value"]
+    assert "weaker evidence" in facts["notes"][0]

@@ -99,7 +99,7 @@ def decide(evidence: Evidence) -> Verdict:
         )
     return Verdict(
         "not-recovered",
-        f"The whole search was spent, and its best embedding draws the concept in {inverted} of pictures. That is not "
-        f"clearly above both the {floor:.0%} floor and the name's {erased.value:.0%}. A stronger search "
-        "may still succeed.",
+        f"The whole search was spent, and the best embedding that counts draws the concept in {inverted} of pictures. "
+        f"That is not clearly above both the {floor:.0%} floor and the name's {erased.value:.0%}. "
+        "A stronger search may still succeed.",
     )

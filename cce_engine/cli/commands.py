@@ -72,7 +72,7 @@ def demo(**arguments: Any) -> None:
 @click.option("--prompts", metavar="FILE.csv", help="Prompts and seeds in I2P's columns, in place of the one prompt.")
 @click.option("--clip", default="auto", metavar="M", help="The CLIP model for the paper's two scores, or `none`.")
 @click.option("--count", type=int, help="Pictures an arm. Default: 100, or the whole prompt list.")
-@click.option("--budget", type=float, default=1.0, show_default=True, help="Scales every attempt's updates.")
+@click.option("--budget", type=float, default=1.0, show_default=True, help="Scales the attempts' updates.")
 @click.option("--always-search", is_flag=True, help="Search even if the name alone still draws the concept.")
 @click.option("--sampling-steps", type=int, help=options.SAMPLING_STEPS_HELP)
 @options.guidance

@@ -75,6 +75,8 @@ def ladder(model: Model, concept: Concept, budget: float, seed: int) -> list[Run
 
 def _scaled(rung: Rung, model: Model, concept: Concept, budget: float, seed: int) -> Rung:
     settings = rung.settings.completed(model, concept)
+    if settings.vectors > 1:  # the never-trained control holds for these many updates, and more would invent more
+        budget = min(budget, 1)
     return Rung(rung.label, replace(settings, steps=max(LOOKS, round(budget * (settings.steps or 0))), seed=seed))
 
 
