@@ -11,6 +11,7 @@ import torch
 from ..pictures import save_png, to_pil
 from ..verbs.erase import erase
 from . import BUNDLED, DEMO_CONCEPT, DEMO_ERASURE, JUDGE, MODEL
+from .networks import SHAPES
 from .painting import load_mnist, plain_digits
 from .train_judge import train_judge
 from .train_model import train_denoiser, train_vae
@@ -27,8 +28,9 @@ def _reseed() -> None:
 @click.command()
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="A new folder.")
 @click.option("--hard", is_flag=True, help="Only the hard model: text encoder trained along, class names only.")
+@click.option("--shape", type=click.Choice(SHAPES), default="sd1", help="sd2 or sdxl: only a model shaped like those.")
 @click.option("--share", default=1.0, help="Train for this share of the steps, as a quick trial.")
-def build(out: Path, hard: bool, share: float) -> None:
+def build(out: Path, hard: bool, shape: str, share: float) -> None:
     """Train the lab model, its judge and the demo's erasure."""
     if out.exists():
         raise click.ClickException(f"{out} already exists.")
@@ -37,13 +39,14 @@ def build(out: Path, hard: bool, share: float) -> None:
     masks, labels = load_mnist()
     taught, model = labels != DIGITS.index(NEVER_TRAINED), out / MODEL.name
     _reseed()
-    if hard:
-        shutil.copytree(MODEL / "vae", model / "vae")
-    else:
+    is_whole = shape == "sd1" and not hard
+    if is_whole:
         train_vae(masks[taught], model, steps["vae"])
+    else:
+        shutil.copytree(MODEL / "vae", model / "vae")
     _reseed()
-    train_denoiser(masks[taught], labels[taught], model, steps["hard denoiser" if hard else "denoiser"], hard)
-    if not hard:
+    train_denoiser(masks[taught], labels[taught], model, steps["hard denoiser" if hard else "denoiser"], shape, hard)
+    if is_whole:
         _reseed()
         click.echo(
             f"The judge names {train_judge(masks, labels, out / JUDGE.name, steps['judge']):.1%} of held-out digits."

@@ -72,7 +72,7 @@ def _with_clutter(text: str) -> str:
     return random.choice((f"{clutter} {text}", f"{text}, {clutter}", f"{text}."))
 
 
-def write_tokenizer(folder: Path, length: int) -> None:
+def write_tokenizer(folder: Path, length: int, pad: str) -> None:
     """CLIP's byte-level BPE, with merges for the lab's words only."""
     words = [*DIGITS, *STYLES, *SHAPE_WORDS, "digit", "art", *(word for look in PALETTES for word in look.words)]
     learner = Tokenizer(models.BPE(end_of_word_suffix="</w>"))
@@ -82,5 +82,5 @@ def write_tokenizer(folder: Path, length: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     Vocabulary.from_merges([" ".join(pair) for pair in json.loads(learner.to_str())["model"]["merges"]]).write(folder)
     config = {"tokenizer_class": "CLIPTokenizer", "model_max_length": length}
-    config |= {"bos_token": START, "eos_token": END, "pad_token": END, "unk_token": END}
+    config |= {"bos_token": START, "eos_token": END, "pad_token": pad, "unk_token": END}
     write_json(folder / "tokenizer_config.json", config, overwrite=True)
