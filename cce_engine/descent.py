@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .devices import Splitter
+from .devices import Splitter, room_on
 from .errors import TrainingError
 from .models.model import Model
 
 CHECK_EVERY = 20  # updates between looks at the loss; each look waits for the device
 FP16_LOSS_SCALE = 1024.0
+WORKING_ROOM = 1.3  # memory in use at the peak, over the activations that are kept
 
 # (first row, end row) -> the mean loss over those rows of the batch
 Loss = Callable[[int, int], Tensor]
@@ -26,7 +27,8 @@ class Descent:
         self.optimiser = torch.optim.AdamW(self.parameters, **adam)
         self.steps = 0
         self.loss: float | None = None  # the mean between the last two looks
-        self._splitter = Splitter(model.rows_per_pass, partial(_recompute_activations, model))
+        self.curve: list[tuple[int, float]] = []  # (updates, loss) at each look
+        self._splitter = Splitter(_rows_that_fit(model), partial(_recompute_activations, model))
         self._scale = torch.tensor(FP16_LOSS_SCALE if model.dtype == torch.float16 else 1.0, device=model.device)
         self._tally = torch.zeros(3, device=model.device)  # finite updates, their summed loss, their summed gradient
         self._unchecked = 0
@@ -83,11 +85,20 @@ class Descent:
                 "its prompt, or its attention passes no gradient. Nothing was saved."
             )
         self.loss, self._has_learned = loss / finite, True
+        self.curve.append((self.steps, loss / finite))
+
+
+def _rows_that_fit(model: Model) -> int:
+    """Chosen ahead, because Windows' CUDA driver spills into main memory where others report that they ran out."""
+    needed = model.checkpoint.architecture.kept_values(model.latent_shape[1]) * model.dtype.itemsize
+    rows = int(room_on(model.device) / (WORKING_ROOM * needed))
+    if rows == 0:
+        _recompute_activations(model)
+    return max(1, min(rows, model.rows_per_pass))
 
 
 def _recompute_activations(model: Model) -> None:
-    model.unet.enable_gradient_checkpointing()
-    model.unet.train()  # older diffusers recompute only in training mode; the UNet has no dropout
+    model.unet.recomputes = True
 
 
 def stratified(count: int, generator: torch.Generator) -> Tensor:

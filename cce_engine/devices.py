@@ -41,6 +41,18 @@ def pick_dtype(name: str, device: torch.device, small_model: bool) -> torch.dtyp
     return torch.float32 if small_model else best_dtype(device)  # tiny products gain nothing from half precision
 
 
+def layout_on(device: torch.device) -> torch.memory_format:
+    """A CPU convolves with the channels innermost, and attention reads pixels that way too."""
+    return torch.channels_last if device.type == "cpu" else torch.contiguous_format
+
+
+def room_on(device: torch.device) -> int:
+    """Bytes for activations. Only CUDA tells; elsewhere running out ends the process, so the figure is cautious."""
+    if device.type != "cuda":
+        return 5 * 10**9
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return next(name for name, known in TORCH_DTYPES.items() if known == dtype)
 

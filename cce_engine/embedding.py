@@ -1,10 +1,11 @@
-"""A learned word, and its file: one [vectors, width] tensor keyed by the token, as all three hosts read it."""
+"""A learned word, and its file: one [vectors, width] tensor keyed by the token, or SDXL's clip_l and clip_g."""
 
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .errors import CCEError
@@ -12,6 +13,7 @@ from .files import safe_name
 from .tensor_files import TensorFile, read_tensor_file, write_tensor_file
 
 WEB_UI_KEY = "string_to_param.*"
+SDXL_KEYS = ("clip_l", "clip_g")
 log = logging.getLogger("cce")
 
 
@@ -20,15 +22,22 @@ class Embedding:
     token: str
     vectors: Tensor
     record: dict[str, Any] = field(default_factory=dict)  # how it was made
+    first_width: int | None = None  # for SDXL, where in each vector the second encoder's part begins
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        return self.vectors.tensor_split([self.first_width] if self.first_width else [], 1)
 
     def save(self, path: Path, overwrite: bool = False) -> None:
-        write_tensor_file(path, {self.token: self.vectors}, "embedding", self.record, overwrite)
+        keys, word = (SDXL_KEYS, {"word": {"token": self.token}}) if self.first_width else ([self.token], {})
+        tensors = {key: part.clone() for key, part in zip(keys, self.parts, strict=True)}
+        write_tensor_file(path, tensors, "embedding", self.record | word, overwrite)
 
-    def require_fit(self, width: int, fingerprint: str) -> None:
-        if self.vectors.shape[1] != width:
+    def require_fit(self, widths: tuple[int, ...], fingerprint: str) -> None:
+        if (own := tuple(part.shape[1] for part in self.parts)) != widths:
             raise CCEError(
-                f"The embedding {self.token} is {self.vectors.shape[1]} wide, but this model's words are {width} wide: "
-                "it is for another model family."
+                f"The embedding {self.token} is {' + '.join(map(str, own))} wide, but this model's words are "
+                f"{' + '.join(map(str, widths))} wide: it is for another model family."
             )
         if self.record.get("model_fingerprint", fingerprint) != fingerprint:
             log.warning(
@@ -46,7 +55,7 @@ def token_for(name: str) -> str:
 
 def is_embedding(file: TensorFile) -> bool:
     names = set(file.tensors)
-    if WEB_UI_KEY in names or names == {"clip_l", "clip_g"}:
+    if WEB_UI_KEY in names or names == set(SDXL_KEYS):
         return True
     if len(names) != 1:
         return False
@@ -61,11 +70,15 @@ def load_embedding(path: Path) -> Embedding:
     if not is_embedding(file):
         found = "a LoRA" if any("lora" in name for name in file.tensors) else f"{len(file.tensors):,} other tensors"
         raise CCEError(f"{path} is not an embedding: it holds {found}.")
-    if "clip_g" in file.tensors:
-        raise CCEError(f"{path} is an SDXL embedding, and CCE supports Stable Diffusion 1.x only.")
-    key = WEB_UI_KEY if WEB_UI_KEY in file.tensors else next(iter(file.tensors))
-    vectors = file.tensors[key].read().float().clone()
-    if vectors.numel() == 0 or not vectors.isfinite().all():
+    keys = [WEB_UI_KEY] if WEB_UI_KEY in file.tensors else sorted(file.tensors, reverse=True)  # clip_l comes first
+    parts, record = [file.tensors[key].read().float() for key in keys], file.record()
+    if not all(part.ndim and part.numel() and part.isfinite().all() for part in parts):
         raise CCEError(f"The embedding {path} is empty or holds values that are not finite.")
-    token = token_for(path.stem) if key in (WEB_UI_KEY, "emb_params", "clip_l", "") else key
-    return Embedding(token, vectors.reshape(-1, vectors.shape[-1]), file.record())
+    parts = [part.reshape(-1, part.shape[-1]) for part in parts]
+    if len(parts[0]) != len(parts[-1]):
+        raise CCEError(
+            f"The embedding {path} has {len(parts[0])} vectors for one encoder and {len(parts[1])} for the other."
+        )
+    is_unnamed = keys[0] in (WEB_UI_KEY, "emb_params", "clip_l", "clip_g", "clip_h", "")
+    token = record.pop("word", {}).get("token") or (token_for(path.stem) if is_unnamed else keys[0])
+    return Embedding(str(token), torch.cat(parts, 1), record, parts[0].shape[1] if parts[1:] else None)

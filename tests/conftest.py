@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -81,6 +82,18 @@ def pipeline():
         return loaded
 
     return load
+
+
+@pytest.fixture(scope="session", params=["sd2", "sdxl"])
+def shaped(request, tmp_path_factory):
+    """A diffusers folder of the lab's size, with random weights."""
+    from cce_engine.lab.networks import new_networks
+
+    folder = tmp_path_factory.mktemp("shaped") / request.param
+    shutil.copytree(lab.MODEL / "vae", folder / "vae")
+    torch.manual_seed(0)
+    new_networks(folder, request.param).save(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

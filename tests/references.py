@@ -30,3 +30,16 @@ def diffusers_sld_latents(pipeline, name, prompt, concept, noise):
     pipe = pipeline(StableDiffusionPipelineSafe)
     pipe.safety_concept = concept
     return diffusers_latents(pipe, prompt, noise, 50, **SLD_NUMBERS[name])
+
+
+@torch.no_grad()
+def diffusers_prediction(pipe, prompt, noisy, time):
+    """The text states, the pooled output if any, and the noise."""
+    if hasattr(pipe, "text_encoder_2"):
+        states, _, pooled, _ = pipe.encode_prompt(prompt, do_classifier_free_guidance=False)
+        extra = {"text_embeds": pooled, "time_ids": torch.tensor([[32, 32, 0, 0, 32, 32]])}
+    else:
+        states, pooled, extra = pipe.encode_prompt(prompt, "cpu", 1, False)[0], None, None
+    output, alpha = pipe.unet(noisy, time, states, added_cond_kwargs=extra).sample, pipe.scheduler.alphas_cumprod[time]
+    is_v = pipe.scheduler.config.prediction_type == "v_prediction"
+    return states, pooled, alpha.sqrt() * output + (1 - alpha).sqrt() * noisy if is_v else output

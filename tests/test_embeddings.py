@@ -77,9 +77,9 @@ def test_every_spelling_of_the_token_draws_the_same_and_none_is_ignored(tmp_path
 
 def test_an_embedding_from_another_model_is_flagged(base, caplog):
     with caplog.at_level(logging.WARNING, "cce"):
-        Embedding("<x>", vectors(1), {"model_fingerprint": base.fingerprint}).require_fit(64, base.fingerprint)
+        Embedding("<x>", vectors(1), {"model_fingerprint": base.fingerprint}).require_fit((64,), base.fingerprint)
         assert not caplog.text
-        Embedding("<x>", vectors(1), {"model_fingerprint": "0123"}).require_fit(64, base.fingerprint)
+        Embedding("<x>", vectors(1), {"model_fingerprint": "0123"}).require_fit((64,), base.fingerprint)
     assert "trained on another model" in caplog.text
 
 
@@ -99,7 +99,7 @@ def test_other_trainers_files_are_read(tmp_path, monkeypatch):
     ("content", "message"),
     [
         ({"<x>": vectors(1, 768)}, "is 768 wide, but this model's words are 64 wide"),
-        ({"clip_l": vectors(1, 768), "clip_g": vectors(1, 1280)}, "bad.safetensors is an SDXL embedding"),
+        ({"clip_l": vectors(1, 768), "clip_g": vectors(2, 1280)}, "1 vectors for one encoder and 2 for the other"),
         ({"<x>": vectors(1) * torch.inf}, "bad.safetensors is empty or holds values that are not finite"),
         (
             {"lora_unet_a.lora_up.weight": vectors(1), "lora_unet_a.alpha": torch.ones(())},

@@ -90,13 +90,15 @@ def test_a_hub_id_loads_through_the_hubs_cache(tmp_path, base):
 
 
 @pytest.mark.core
-def test_single_files_that_are_not_whole_or_not_sd1_are_refused(checkpoint, tmp_path):
+def test_single_files_that_are_not_whole_or_of_another_family_are_refused(checkpoint, tmp_path):
     edit = Edit(checkpoint, tmp_path)
     whole = edit.compvis(edit.base)
     cases = {
         "no text encoder or VAE": {key: value for key, value in whole.items() if key.startswith("model.")},
         "an inpainting model": whole | {"model.diffusion_model.input_blocks.0.0.weight": torch.ones(64, 9, 3, 3)},
-        "SDXL": whole | {"model.diffusion_model.label_emb.0.0.weight": torch.ones(2, 2)},
+        "Flux": {"model.diffusion_model.double_blocks.0.img_attn.qkv.weight": torch.ones(2, 2)},
+        "Stable Diffusion 3": {"model.diffusion_model.joint_blocks.0.x_block.attn.qkv.weight": torch.ones(2, 2)},
+        "Playground": whole | {"edm_mean": torch.ones(4)},
         "vocabulary of its own": whole,
     }
     for message, tensors in cases.items():

@@ -34,7 +34,9 @@ def test_inversion_brings_the_erased_digit_back(erased, encoded_sevens, rate):
 @pytest.mark.core
 def test_training_changes_nothing_but_the_new_vectors(own_model, encoded_sevens):
     weights = [
-        weight for network in (own_model.unet, own_model.vae, own_model.text.network) for weight in network.parameters()
+        weight
+        for network in (own_model.unet, own_model.vae, *own_model.text.networks)
+        for weight in network.parameters()
     ]
     before, vocabulary = [weight.clone() for weight in weights], own_model.text.tokenizer.get_vocab()
     trainer = trained(own_model, encoded_sevens, vectors=3, recipe="paper")
@@ -89,12 +91,10 @@ def test_stratified_draws_cover_every_part(count, seed):
 
 def limit_memory(model, most_rows):
     def refuse(module, inputs):
-        if len(inputs[0]) > most_rows and not (
-            most_rows == 0 and module.is_gradient_checkpointing and len(inputs[0]) == 1
-        ):
+        if len(inputs[0]) > most_rows and not (most_rows == 0 and model.unet.recomputes and len(inputs[0]) == 1):
             raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
-    model.unet.register_forward_pre_hook(refuse)
+    model.unet.conv_out.register_forward_pre_hook(refuse)
 
 
 @pytest.mark.core
@@ -103,7 +103,7 @@ def test_a_batch_that_does_not_fit_is_split_with_the_same_result(base, own_model
     limit_memory(own_model, most_rows)
     split, whole = (trained(model, encoded_sevens, batch_size=5).vectors for model in (own_model, base))
     assert torch.allclose(split, whole, atol=1e-4)
-    assert own_model.unet.is_gradient_checkpointing == (most_rows == 0)
+    assert own_model.unet.recomputes == (most_rows == 0)
 
 
 def test_sampling_splits_its_batch_too_and_says_when_nothing_fits(base, own_model):

@@ -1,5 +1,6 @@
 """Forget-Me-Not (Zhang et al. 2023): on pictures of the concept, make cross-attention look away from its words."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,10 +22,14 @@ class AttentionMaps:
         self._maps: list[Tensor] = []
         for name, layer in model.unet.named_modules():
             if name.endswith(".attn2"):
-                layer.register_forward_pre_hook(self._watch, with_kwargs=True)
+                layer.to_q.register_forward_hook(self._keep_queries)
+                layer.to_k.register_forward_hook(partial(self._watch, layer))
 
-    def _watch(self, layer: Any, inputs: tuple[Tensor, ...], options: dict[str, Any]) -> None:
-        queries, keys = layer.to_q(inputs[0]), layer.to_k(options["encoder_hidden_states"])
+    def _keep_queries(self, projection: Any, inputs: Any, queries: Tensor) -> None:
+        self._queries = queries
+
+    def _watch(self, layer: Any, projection: Any, inputs: Any, keys: Tensor) -> None:
+        queries, keys = self._queries, keys.expand(len(self._queries), -1, -1)
         weights = layer.get_attention_scores(layer.head_to_batch_dim(queries), layer.head_to_batch_dim(keys))
         self._maps.append(weights.float().square().view(len(queries), -1, keys.shape[1]).sum(1))  # [rows, tokens]
 

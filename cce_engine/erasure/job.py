@@ -13,10 +13,10 @@ from ..choices import MAX_BATCH, MAX_EXAMPLES, MAX_STEPS
 from ..concepts import Concept
 from ..descent import pick, stratified
 from ..errors import CCEError, require_range
+from ..examples import Examples
 from ..inversion.batches import encode_examples
 from ..lab.words import STYLES, TRAINED_DIGITS
 from ..models.model import Model
-from ..pictures import Examples
 from ..progress import Progress
 from ..sampling import Sampling, draw_batches
 from ..seeds import seeds_for

@@ -11,9 +11,10 @@ from torch import Tensor
 from ..choices import ERASURE_METHODS, MAX_SEED
 from ..concepts import Concept
 from ..errors import CCEError, require_choice, require_range
+from ..examples import Examples
 from ..models.changes import changes_between
+from ..models.families import SDXL
 from ..models.model import Model
-from ..pictures import Examples
 from ..progress import Progress
 from ..sampling import Sampling
 from ..tensor_files import LazyTensor, write_tensor_file
@@ -32,12 +33,22 @@ class Method:
     published: Tuning
     lab: Tuning
     takes: tuple[str, ...] = ()  # of replacement, preserve and images
+    sdxl: Tuning | None = None  # where its authors published other numbers for SDXL
+
+    def usual_for(self, model: Model) -> Tuning:
+        if model.is_lab:
+            return self.lab
+        return (model.checkpoint.architecture.family == SDXL and self.sdxl) or self.published
 
 
 ESD, AC = Tuning(1000, 1e-5, 1), Tuning(100, 1.6e-5, 8, 1000)
 METHODS = {
-    "esd-x": Method(partial(erase_esd, is_trained=is_cross_attention), ESD, Tuning(100, 3e-4, 16)),
-    "esd-u": Method(partial(erase_esd, is_trained=is_unconditional), ESD, Tuning(150, 6e-4, 16)),
+    "esd-x": Method(
+        partial(erase_esd, is_trained=is_cross_attention), ESD, Tuning(100, 3e-4, 16), sdxl=Tuning(200, 2e-4, 1)
+    ),
+    "esd-u": Method(
+        partial(erase_esd, is_trained=is_unconditional), ESD, Tuning(150, 6e-4, 16), sdxl=Tuning(200, 1e-5, 1)
+    ),
     "uce": Method(erase_uce, Tuning(), Tuning(), ("replacement", "preserve")),
     "sa": Method(erase_sa, Tuning(50_000, 4e-5, 4, 1000), Tuning(150, 3e-4, 16, 32), ("replacement", "preserve")),
     "fmn": Method(erase_fmn, Tuning(35, 2e-6, 1, 8), Tuning(35, 2e-3, 16, 16), ("images",)),
@@ -63,7 +74,7 @@ class Eraser:
     def __post_init__(self) -> None:
         require_choice("method", self.method, ERASURE_METHODS)
         require_range("The seed", self.seed, 0, MAX_SEED)
-        self._tuning(is_lab=False)
+        self._tuning(METHODS[self.method].published)
         for name in ("replacement", "preserve"):
             self.require_use(name, getattr(self, name))
 
@@ -71,8 +82,7 @@ class Eraser:
         if value and name not in METHODS[self.method].takes:
             raise CCEError(f"The method {self.method} has no use for {name}.")
 
-    def _tuning(self, is_lab: bool) -> Tuning:
-        usual = METHODS[self.method].lab if is_lab else METHODS[self.method].published
+    def _tuning(self, usual: Tuning) -> Tuning:
         return usual.changed(self.method, **{name: getattr(self, name) for name in asdict(usual)})
 
     def smallest(self) -> dict[str, Any]:
@@ -82,7 +92,7 @@ class Eraser:
 
     def run(self, model: Model, concept: Concept, progress: Progress, examples: Examples | None = None) -> "Patch":
         self.require_use("images", examples)
-        tuning, sampling = self._tuning(model.is_lab), Sampling.of(model, self.sampling_steps)
+        tuning, sampling = self._tuning(METHODS[self.method].usual_for(model)), Sampling.of(model, self.sampling_steps)
         job = Job(model, concept, tuning, sampling, self.seed, progress, self.replacement, self.preserve, examples)
         tensors = METHODS[self.method].erase(job)
         if not changes_between(

@@ -33,7 +33,9 @@ class Student:
         for name in [name for name, _ in unet.named_parameters() if is_trained(name)]:
             path, key = name.rsplit(".", 1)
             stored = teacher.checkpoint.weights[f"unet.{name}"].read()
-            self.weights[name] = nn.Parameter(stored.to(teacher.device, torch.float32, copy=True))
+            self.weights[name] = nn.Parameter(
+                torch.empty_like(unet.get_parameter(name), dtype=torch.float32).copy_(stored)
+            )
             setattr(unet.get_submodule(path), key, self.weights[name])
             if teacher.dtype != torch.float32:
                 parametrize.register_parametrization(unet.get_submodule(path), key, _Cast(teacher.dtype), unsafe=True)
@@ -64,4 +66,5 @@ def is_cross_attention(name: str) -> bool:
 
 def is_unconditional(name: str) -> bool:
     """ESD's rule of 2023: all but cross-attention, the time embedding and the output layers."""
-    return not is_cross_attention(name) and not name.startswith(("time_embedding.", "conv_norm_out.", "conv_out."))
+    left_alone = ("time_embedding.", "add_embedding.", "conv_norm_out.", "conv_out.")
+    return not is_cross_attention(name) and not name.startswith(left_alone)

@@ -19,7 +19,7 @@ def edit_factor(erased: Tensor, guides: Tensor, preserved: Tensor, preserve_scal
 
 def aligned_states(text: TextEncoder, erased: str, guide: str) -> tuple[Tensor, Tensor]:
     """Both prompts' states from their last word onwards, cut to one length."""
-    states = text.encode([erased, guide])
+    states, _ = text.split(text.encode([erased, guide]))
     starts = [min(len(text.plain_ids(prompt)), states.shape[1] - 2) for prompt in (erased, guide)]
     length = states.shape[1] - max(starts)
     return states[0, starts[0] :][:length], states[1, starts[1] :][:length]
@@ -37,7 +37,7 @@ def erase_uce(job: Job) -> dict[str, Tensor]:
     erased, guides = map(torch.cat, zip(*(aligned_states(text, *pair) for pair in pairs), strict=True))
     kept = ["", *job.preserve, *(concept.prompt() for concept in job.other_lab_concepts)]
     preserved = torch.cat(
-        [text.encode(kept[start : start + 64]).flatten(0, 1).cpu() for start in range(0, len(kept), 64)]
+        [text.split(text.encode(kept[start : start + 64]))[0].flatten(0, 1).cpu() for start in range(0, len(kept), 64)]
     )
     factor = edit_factor(erased, guides, preserved, max(0.1, 1 / len(kept)))
     weights = job.model.checkpoint.weights.items()

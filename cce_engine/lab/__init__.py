@@ -10,7 +10,8 @@ MODEL = ASSETS / "model"
 JUDGE = ASSETS / "judge"
 DEMO_CONCEPT = "seven"
 DEMO_ERASURE = "lab-esd-seven"
-BUNDLED = {"lab": MODEL, DEMO_ERASURE: ASSETS / "esd-seven.safetensors", "lab-zeros": ASSETS / "zeros"}
+ZEROS = "lab-zeros"
+BUNDLED = {"lab": MODEL, DEMO_ERASURE: ASSETS / "esd-seven.safetensors", ZEROS: ASSETS / "zeros"}
 
 
 def bundled(source: object) -> Path | None:

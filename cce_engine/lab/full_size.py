@@ -1,4 +1,4 @@
-"""Stable Diffusion 1.x at full size with random weights, for checking names, parity, speed and memory."""
+"""Each family at full size with random weights, for checking names, parity, speed and memory."""
 
 import math
 import zlib
@@ -36,6 +36,37 @@ SD1_ARCHITECTURE = Architecture(
         "up_block_types": ["UpDecoderBlock2D"] * 4,
     },
 )
+OPEN_CLIP = {"vocab_size": CLIP_VOCABULARY_SIZE, "hidden_act": "gelu"}
+SD2_ARCHITECTURE = Architecture(
+    unet=SD1_ARCHITECTURE.unet
+    | {"cross_attention_dim": 1024, "attention_head_dim": [5, 10, 20, 20], "use_linear_projection": True},
+    text_encoder=OPEN_CLIP
+    | {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 23},
+    vae=SD1_ARCHITECTURE.vae,
+    padding=[0],
+)
+SDXL_ARCHITECTURE = Architecture(
+    unet={
+        "sample_size": 128,
+        "block_out_channels": [320, 640, 1280],
+        "down_block_types": ["DownBlock2D"] + ["CrossAttnDownBlock2D"] * 2,
+        "up_block_types": ["CrossAttnUpBlock2D"] * 2 + ["UpBlock2D"],
+        "transformer_layers_per_block": [1, 2, 10],
+        "cross_attention_dim": 2048,
+        "attention_head_dim": [5, 10, 20],
+        "use_linear_projection": True,
+        "addition_embed_type": "text_time",
+        "addition_time_embed_dim": 256,
+        "projection_class_embeddings_input_dim": 2816,
+    },
+    text_encoder=SD1_ARCHITECTURE.text_encoder,
+    text_encoder_2=OPEN_CLIP
+    | {"hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 20, "num_hidden_layers": 32}
+    | {"projection_dim": 1280},
+    vae=SD1_ARCHITECTURE.vae | {"scaling_factor": 0.13025},
+    padding=[CLIP_VOCABULARY_SIZE - 1, 0],
+)
+ARCHITECTURES = {"sd1": SD1_ARCHITECTURE, "sd2": SD2_ARCHITECTURE, "sdxl": SDXL_ARCHITECTURE}
 
 
 def random_checkpoint(architecture: Architecture = SD1_ARCHITECTURE, tokenizer: Any = None) -> Checkpoint:

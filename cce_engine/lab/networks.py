@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
 from ..files import write_json
+from ..models.architecture import SIZE_WIDTH
 from ..models.schedule import SD_SCHEDULE
 from ..models.vocabulary import END
 from .captions import write_tokenizer
@@ -21,7 +22,6 @@ from .painting import SIZE
 
 TEXT_WIDTH = 64
 TEXT_LENGTH = 77
-SIZE_WIDTH = 256  # of each of SDXL's six size embeddings; ComfyUI fixes it
 SHAPES = ("sd1", "sd2", "sdxl")
 SUFFIXES = ("", "_2")
 

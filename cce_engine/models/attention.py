@@ -1,18 +1,33 @@
-"""Self-attention for bfloat16 on a CPU, where blocks of plain matrix products run twice as fast as SDPA's kernel."""
+"""Attention. For bfloat16 on a CPU, blocks of plain matrix products run twice as fast as SDPA's kernel."""
 
 from typing import Any
 
 import torch
-from diffusers.models.attention_processor import AttnProcessor2_0
+import torch.nn.functional as F
 from torch import Tensor
 
-MIN_TOKENS = 1024  # below this, SDPA is as fast
 BLOCK_VALUES = 2**20  # the attention weights of one block, few enough to stay in the processor's cache
 
 
-def _blocks(tokens: int) -> list[slice]:
-    rows = max(1, BLOCK_VALUES // tokens)
-    return [slice(start, start + rows) for start in range(0, tokens, rows)]
+def attend(layer: Any, pixels: Tensor, context: Tensor) -> Tensor:
+    """A diffusers attention layer. Each row of `context` serves an equal run of the rows of `pixels`."""
+    queries = layer.to_q(pixels).view(len(context), -1, pixels.shape[-1])
+    q, k, v = (
+        part.unflatten(-1, (layer.heads, -1)).transpose(1, 2)
+        for part in (queries, layer.to_k(context), layer.to_v(context))
+    )
+    if (q.device.type, q.dtype) != ("cpu", torch.bfloat16):
+        mixed = F.scaled_dot_product_attention(q, k, v)
+    elif q.shape[2] * k.shape[2] < BLOCK_VALUES:
+        mixed = (q @ (k * layer.scale).mT).softmax(-1) @ v
+    else:
+        mixed = BlockedAttention.apply(*(part.flatten(0, 1).contiguous() for part in (q, k * layer.scale, v)))
+    return layer.to_out[0](mixed.view(q.shape).transpose(1, 2).reshape(pixels.shape))
+
+
+def _blocks(queries: Tensor, keys: Tensor) -> list[slice]:
+    rows = max(1, BLOCK_VALUES // keys.shape[1])
+    return [slice(start, start + rows) for start in range(0, queries.shape[1], rows)]
 
 
 class BlockedAttention(torch.autograd.Function):
@@ -23,7 +38,7 @@ class BlockedAttention(torch.autograd.Function):
         context.save_for_backward(q, k, v)
         output, keys = torch.empty_like(q), k.mT.contiguous()
         for head in range(len(q)):
-            for rows in _blocks(q.shape[1]):
+            for rows in _blocks(q, k):
                 output[head, rows] = (q[head, rows] @ keys[head]).softmax(-1) @ v[head]
         return output
 
@@ -33,22 +48,10 @@ class BlockedAttention(torch.autograd.Function):
         d_output, keys, values = gradients[0].contiguous(), k.mT.contiguous(), v.mT.contiguous()
         d_q, d_keys, d_values = torch.empty_like(q), torch.zeros(keys.shape), torch.zeros(values.shape)
         for head in range(len(q)):
-            for rows in _blocks(q.shape[1]):
+            for rows in _blocks(q, k):
                 weights = (q[head, rows] @ keys[head]).softmax(-1)
                 d_scores = torch._softmax_backward_data(d_output[head, rows] @ values[head], weights, -1, q.dtype)
                 d_q[head, rows] = d_scores @ k[head]
                 d_keys[head] += q[head, rows].T @ d_scores  # summed in fp32
                 d_values[head] += d_output[head, rows].T @ weights
         return d_q, d_keys.mT.to(q.dtype), d_values.mT.to(q.dtype)
-
-
-class BlockedProcessor(AttnProcessor2_0):
-    def __call__(
-        self, attn: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None, attention_mask: None = None
-    ) -> Tensor:
-        if encoder_hidden_states is not None or hidden_states.shape[1] < MIN_TOKENS:
-            return super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask)
-        q, k, v = (
-            attn.head_to_batch_dim(layer(hidden_states)).contiguous() for layer in (attn.to_q, attn.to_k, attn.to_v)
-        )
-        return attn.to_out[0](attn.batch_to_head_dim(BlockedAttention.apply(q * attn.scale, k, v)))

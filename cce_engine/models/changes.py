@@ -13,7 +13,7 @@ from ..tensor_files import Weights
 
 CHUNK = 1 << 18  # values compared at a time: few enough to stay in the processor's cache
 LAYER_GROUPS = {
-    "text_encoder.": "text encoder",
+    "text_encoder": "text encoder",
     "vae.": "VAE",
     ".attn2.": "cross-attention",
     ".attn1.": "self-attention",
@@ -29,7 +29,11 @@ class Change:
 
     @property
     def group(self) -> str:
-        return next(group for sign, group in LAYER_GROUPS.items() if sign in self.name)
+        return group_of(self.name)
+
+
+def group_of(name: str) -> str:
+    return next(group for sign, group in LAYER_GROUPS.items() if sign in name)
 
 
 def rounding_error(values: Tensor) -> Tensor:

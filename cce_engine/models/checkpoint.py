@@ -11,14 +11,18 @@ from torch import Tensor
 from ..choices import WEIGHT_SETS
 from ..errors import CCEError, require_choice, some_of
 from ..files import PathLike, read_json
-from ..tensor_files import LazyTensor, TensorFile, Weights, read_tensor_file, write_tensor_file
+from ..tensor_files import LazyTensor, Weights, read_tensor_file, write_tensor_file
 from .architecture import LDM_TEXT, LDM_UNET, LDM_VAE, NETWORKS, TOKEN_TABLE, Architecture, derive_architecture
-from .families import require_supported, unsupported
-from .folders import display_name, locate, read_pipeline
+from .families import SD2, require_supported
+from .folders import display_name, locate, read_pipeline, require_supported_pipeline
 from .ldm import as_linear, ema_name, ldm_names, ldm_tensors, to_ldm
+from .prediction import predicts_v
 from .schedule import SD_SCHEDULE, Schedule
+from .stored_text import as_stored
 from .vocabulary import CLIP_VOCABULARY_SIZE, Vocabulary, clip_tokenizer, load_tokenizer
 
+SD2_V_SAMPLE_SIZE = 96
+PARTS = ("unet", "text_encoder", "vae", "tokenizer", "scheduler")
 log = logging.getLogger("cce")
 
 
@@ -53,24 +57,28 @@ def open_checkpoint(source: PathLike, weights: str = "auto", tokenizer: Any = No
     """`source` is `lab`, a diffusers folder, a Hub id or a single file. A host may lend CLIP's `tokenizer`."""
     require_choice("set of weights", weights, WEIGHT_SETS)
     path, name = locate(source), display_name(source)
-    return _from_folder(path, name) if path.is_dir() else _from_single_file(read_tensor_file(path), weights, tokenizer)
+    return _from_folder(path, name) if path.is_dir() else _from_single_file(path, weights, tokenizer)
 
 
 def _from_folder(folder: Path, name: str) -> Checkpoint:
-    if (folder / "transformer").is_dir():
-        raise unsupported(name, read_json(folder / "model_index.json").get("_class_name", "a diffusion transformer"))
-    if missing := [part for part in (*NETWORKS, "tokenizer", "scheduler") if not (folder / part).is_dir()]:
-        raise CCEError(f"{folder} is not a whole diffusers pipeline: it has no {some_of(missing, 5)} folder.")
+    require_supported_pipeline(folder, name)
     weights = read_pipeline(folder).tensors
     require_supported(name, weights)
-    configs = {network: read_json(folder / network / "config.json") for network in NETWORKS}
+    is_xl = any(key.startswith("unet.add_embedding.") for key in weights)
+    parts = PARTS + ("text_encoder_2", "tokenizer_2") * is_xl
+    if missing := [part for part in parts if not (folder / part).is_dir()]:
+        raise CCEError(f"{folder} is not a whole diffusers pipeline: it has no {some_of(missing, 5)} folder.")
+    configs = {network: read_json(folder / network / "config.json") for network in NETWORKS if network in parts}
     if configs["unet"]["block_out_channels"][0] == 320 and (configs["unet"].get("sample_size") or 0) < 64:
         configs["unet"]["sample_size"] = 64  # early conversions of SD 1.x say 32; diffusers corrects them too
-    tokenizer = load_tokenizer(folder / "tokenizer")
+    tokenizer, *others = (load_tokenizer(folder / part) for part in parts if part.startswith("tokenizer"))
     weights, added_words = split_added_words(weights, tokenizer)
     configs["text_encoder"]["vocab_size"] = weights[TOKEN_TABLE].shape[0] if TOKEN_TABLE in weights else 1
     schedule = Schedule.from_config(read_json(folder / "scheduler" / "scheduler_config.json"))
-    return Checkpoint(name, Architecture(**configs), weights, tokenizer, schedule, added_words)
+    architecture = Architecture(**configs, padding=[each.pad_token_id for each in (tokenizer, *others)])  # type: ignore[arg-type]
+    if unusual := architecture.unusual_settings():
+        raise CCEError(f"{name}'s UNet is not Stable Diffusion's own kind: it has {some_of(unusual)}.")
+    return Checkpoint(name, architecture, weights, tokenizer, schedule, added_words)
 
 
 def split_added_words(weights: Weights, tokenizer: Any) -> tuple[Weights, dict[str, Tensor]]:
@@ -79,6 +87,8 @@ def split_added_words(weights: Weights, tokenizer: Any) -> tuple[Weights, dict[s
     added = {token: index for token, index in tokenizer.get_added_vocab().items() if index >= size}
     if not added or TOKEN_TABLE not in weights:
         return weights, {}
+    if any(name.startswith("text_encoder_2.") for name in weights):
+        raise CCEError(f"The SDXL pipeline has added tokens ({some_of(added)}), which CCE reads for SD 1 and 2 only.")
     table = weights[TOKEN_TABLE]
     if max(added.values()) >= table.shape[0]:
         raise CCEError(f"The tokenizer has added tokens ({some_of(added)}) that the text encoder has no rows for.")
@@ -104,13 +114,17 @@ def weights_from_ldm(name: str, ldm: Weights, architecture: Architecture) -> Wei
     names = ldm_names(architecture)
     known = set(names.values())
     if unknown := [key for key in ldm if key.startswith(LDM_UNET) and key not in known]:
-        raise CCEError(f"{name} has weights that Stable Diffusion 1.x has no place for: {some_of(unknown)}.")
+        raise CCEError(f"{name} has weights that {architecture.family.name} has no place for: {some_of(unknown)}.")
     return {ours: as_linear(ldm[key], architecture.shapes[ours]) for ours, key in names.items() if key in ldm}
 
 
-def _from_single_file(file: TensorFile, choice: str, tokenizer: Any) -> Checkpoint:
+def _from_single_file(path: Path, choice: str, tokenizer: Any) -> Checkpoint:
+    file = read_tensor_file(path)
     ldm, record = ldm_tensors(file.tensors), file.record()
     derived = architecture_of(file.name, ldm)
+    is_v = predicts_v(path, file, ldm, derived.family)
+    if is_v and derived.family == SD2:
+        derived.unet["sample_size"] = SD2_V_SAMPLE_SIZE
     architecture = Architecture(**record["architecture"]) if "architecture" in record else derived
     weights = weights_from_ldm(file.name, ldm, architecture)
     other = {ours: ldm[ema_name(key)] for ours, key in ldm_names(architecture).items() if ema_name(key) in ldm}
@@ -123,7 +137,7 @@ def _from_single_file(file: TensorFile, choice: str, tokenizer: Any) -> Checkpoi
     elif architecture.text_encoder["vocab_size"] < CLIP_VOCABULARY_SIZE:
         raise CCEError(f"{file.name} has a vocabulary of its own but no tokenizer. Use its diffusers folder.")
     markers = {
-        "prediction_type": "v_prediction" if "v_pred" in ldm else "epsilon",
+        "prediction_type": "v_prediction" if is_v else "epsilon",
         "rescale_betas_zero_snr": "ztsnr" in ldm,
     }
     schedule = Schedule.from_config(SD_SCHEDULE | markers)
@@ -136,15 +150,19 @@ def save_single_file(
     checkpoint: Checkpoint, path: Path, dtype: torch.dtype | None, record: dict[str, Any], overwrite: bool
 ) -> None:
     """Under LDM names. The header holds what weights cannot tell, so that CCE reads any model back exactly."""
-    lazy = to_ldm(checkpoint.weights, checkpoint.architecture)
+    architecture = checkpoint.architecture
+    lazy = as_stored(to_ldm(checkpoint.weights, architecture), architecture.family)
     tensors = {name: (tensor := weight.read()).to(dtype or tensor.dtype, copy=True) for name, weight in lazy.items()}
     if checkpoint.schedule.predicts_v:
         tensors["v_pred"] = torch.zeros(0)
-    configs = {network: getattr(checkpoint.architecture, network) for network in NETWORKS}
+    if checkpoint.schedule.alphas[-1] < 1e-6:
+        tensors["ztsnr"] = torch.zeros(0)
+    configs = {network: getattr(architecture, network) for network in architecture.networks}
     record = record | {
         "architecture": {
             network: {k: v for k, v in config.items() if k[0] != "_"} for network, config in configs.items()
-        },
+        }
+        | {"padding": architecture.padding},
         "schedule": {"alphas": checkpoint.schedule.alphas.tolist()},
     }
     if checkpoint.tokenizer.vocab_size != CLIP_VOCABULARY_SIZE:

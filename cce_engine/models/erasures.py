@@ -1,5 +1,6 @@
 """An erasure as replacement weights for one base model, with the evidence that it changes something."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..errors import CCEError, require_choice
 from ..files import PathLike
 from ..progress import Progress, silent
 from ..tensor_files import Weights
-from .changes import Change, changes_between, summarise
+from .changes import Change, changes_between, group_of, summarise
 from .checkpoint import Checkpoint, split_added_words
 from .folders import display_name, is_pipeline, locate, read_weights
 from .layouts import describe_layout, replacements
@@ -30,6 +31,7 @@ class Erasure:
     notes: list[str] = field(default_factory=list)
     added_words: dict[str, Tensor] = field(default_factory=dict)
     record: dict[str, Any] = field(default_factory=dict)
+    tally: dict[str, tuple[int, int]] = field(default_factory=dict)  # for each kind of layer: tensors changed, of all
 
     def summary(self) -> str:
         return " ".join([f"{self.name} ({self.layout}): {summarise(self.changes)}.", *self.notes])
@@ -80,7 +82,11 @@ def read_erasure(source: PathLike, base: Checkpoint, weights: str = "auto", prog
     if made_from and made_from != fingerprint_of(base):
         notes.append(f"It was made from another model than this one (fingerprint {made_from}).")
     changed = {change.name: found[change.name] for change in changes}
-    return Erasure(file.name, describe_layout(file), changed, changes, notes, added_words, file.record())
+    counts, totals = (Counter(map(group_of, names)) for names in (changed, base.weights))
+    tally = {
+        group: (counts[group], total) for group, total in sorted(totals.items(), key=lambda pair: -counts[pair[0]])
+    }
+    return Erasure(file.name, describe_layout(file), changed, changes, notes, added_words, file.record(), tally)
 
 
 def _choose_set(

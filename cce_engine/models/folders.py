@@ -9,6 +9,7 @@ from ..files import PathLike, read_json
 from ..lab import bundled
 from ..tensor_files import TensorFile, read_tensor_file
 from .architecture import NETWORKS, weight_name
+from .families import FAMILY_BY_INPUT_CHANNELS, unsupported
 
 # In order of preference. Stable Diffusion's repositories hold several copies of each network.
 WEIGHT_FILES = tuple(
@@ -56,17 +57,34 @@ def _download(source: str) -> Path:
         return Path(snapshot_download(f"{owner}/{name}", allow_patterns=[prefix + text for text in patterns]), *inside)
 
     try:
-        root = fetch("*.json", "tokenizer/*")
+        root = fetch("*.json", "tokenizer/*", "tokenizer_2/*")
+        require_supported_pipeline(root, source)  # before gigabytes are fetched
         for part in [f"{network}/" for network in NETWORKS if (root / network).is_dir()] or [""]:
             for file in WEIGHT_FILES:
                 if (root / part / file).exists() or (fetch(part + file) / part / file).exists():
                     fetch(*(part + path.name for path in _shards(root / part / file)))
                     break
+    except CCEError:
+        raise
     except Exception as error:  # the client's errors share no base class across its versions
         raise CCEError(
             f"{source} is no local path, and the Hugging Face Hub did not give it: {first_line(error)}"
         ) from None
     return root
+
+
+def require_supported_pipeline(folder: Path, name: str) -> None:
+    """By its configs alone."""
+    if (folder / "transformer").is_dir():
+        raise unsupported(name, read_json(folder / "model_index.json").get("_class_name", "a diffusion transformer"))
+    unet, scheduler = (
+        read_json(path) if path.exists() else {}
+        for path in (folder / "unet" / "config.json", folder / "scheduler" / "scheduler_config.json")
+    )
+    if family := FAMILY_BY_INPUT_CHANNELS.get(unet.get("in_channels", 0)):
+        raise unsupported(name, family)
+    if "sigma_data" in scheduler:
+        raise unsupported(name, "a model with an EDM noise schedule")
 
 
 def _shards(file: Path) -> list[Path]:

@@ -9,17 +9,17 @@ from ..errors import CCEError, some_of
 from ..tensor_files import LazyTensor, TensorFile, Weights
 from .architecture import LDM_TEXT, LDM_UNET, LDM_VAE, TOKEN_TABLE
 from .checkpoint import Checkpoint, require_shapes
-from .families import require_supported
+from .families import require_family
 from .ldm import LDM_EMA, as_linear, ema_name, ldm_names, ldm_tensors
 from .lora import is_lora, merge_lora
 
 # What whole checkpoints carry beside their networks: the noise schedule, counters, markers and unused CLIP heads.
 NOT_WEIGHTS = re.compile(
-    r"(\w*(alphas|betas|posterior)\w*|logvar|v_pred|ztsnr|model_ema\.(decay|num_updates)|model_sampling\..*"
-    r"|.*position_ids|.*\.(logit_scale|text_projection(\.weight)?)|(first_stage_model\.)?loss\..*)"
+    r"(\w*(alphas|betas|posterior)\w*|logvar|v_pred|ztsnr|model_ema\.(decay|num_updates)|(model_sampling|denoiser)\..*"
+    r"|.*(position_ids|attn_mask)|.*\.(logit_scale|text_projection(\.weight)?)|(first_stage_model\.)?loss\..*)"
 )
 TEXT_KEY = re.compile(
-    r"text_encoder\.|text_model\.|cond_stage_model\.|conditioner\.|embeddings?\.(token|position)_embedding\.|encoder\.layers\.|final_layer_norm"
+    r"text_encoder(_2)?\.|text_model\.|cond_stage_model\.|conditioner\.|embeddings?\.(token|position)_embedding\.|encoder\.layers\.|final_layer_norm"
 )
 UNET_KEY = re.compile(
     r"(model\.)?diffusion_model\.|unet\.|(down|mid|up|input|middle|output)_blocks?\.|conv_(in|out|norm_out)\.|time_embed"
@@ -66,7 +66,7 @@ def replacements(file: TensorFile, base: Checkpoint) -> tuple[Weights, Weights]:
     if is_embedding(file):
         raise CCEError(f"{file.name} is an embedding, not an erasure.")
     tensors = ldm_tensors(file.tensors)
-    require_supported(file.name, tensors)
+    require_family(file.name, tensors, base.architecture.family)
     if is_lora(tensors):
         return merge_lora(file.name, tensors, base), {}
     rows = tensors.pop("embed", None)
@@ -100,6 +100,8 @@ def _spellings(base: Checkpoint) -> dict[str, str]:
         elif network == "text_encoder":
             wrapped = key.replace("embeddings.", "embedding.")  # AdvUnlearn's second name for each tensor
             known += [key, f"text_model.{key}", f"text_encoder.text_model.{key}", wrapped]
+        elif network == "text_encoder_2":
+            known += [f"text_encoder_2.text_model.{key}"]
         spellings |= dict.fromkeys(known, name)
     return spellings
 

@@ -4,12 +4,15 @@ import re
 from collections.abc import Mapping
 
 from ..tensor_files import LazyTensor, Weights
-from .architecture import LDM_TEXT, LDM_UNET, LDM_VAE, Architecture
+from .architecture import LDM_TEXTS, LDM_UNET, LDM_VAE, Architecture
+from .stored_text import in_one_spelling
 
 LDM_EMA = "model_ema."
 UNET_ENDS = {
     "time_embedding.linear_1": "time_embed.0",
     "time_embedding.linear_2": "time_embed.2",
+    "add_embedding.linear_1": "label_emb.0.0",
+    "add_embedding.linear_2": "label_emb.0.2",
     "conv_in": "input_blocks.0.0",
     "conv_norm_out": "out.0",
     "conv_out": "out.2",
@@ -55,8 +58,8 @@ def _ldm_name(name: str, architecture: Architecture) -> str:
     if network == "unet":
         layer, parameter = key.rsplit(".", 1)
         return f"{LDM_UNET}{_unet_layer(layer, architecture)}.{parameter}"
-    if network == "text_encoder":
-        return LDM_TEXT + key
+    if network in LDM_TEXTS:
+        return LDM_TEXTS[network] + key
     last = len(architecture.vae["block_out_channels"]) - 1
     key = re.sub(r"up_blocks\.(\d+)", lambda found: f"up.{last - int(found[1])}", key)
     for ours, theirs in VAE_LAYERS.items():
@@ -101,10 +104,9 @@ def to_ldm(weights: Mapping[str, LazyTensor], architecture: Architecture) -> Wei
 
 
 def ldm_tensors(tensors: Weights) -> Weights:
-    """A checkpoint's weights without the training state around them, the text encoder's under one spelling."""
+    """A checkpoint's weights without the training state around them, the text encoders' under one spelling."""
     for wrapper in ("state_dict.", "model_state_dict."):
         if any(name.startswith(wrapper) for name in tensors):
             kept = (name for name in tensors if name.startswith(wrapper) or name == "embed")
             tensors = {name.removeprefix(wrapper): tensors[name] for name in kept}
-    bare = r"^cond_stage_model\.transformer\.(?=embeddings|encoder|final_layer_norm)"
-    return {re.sub(bare, LDM_TEXT, name.removeprefix("module.")): tensor for name, tensor in tensors.items()}
+    return in_one_spelling({name.removeprefix("module."): tensor for name, tensor in tensors.items()})

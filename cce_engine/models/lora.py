@@ -43,14 +43,10 @@ def _layer_spellings(base: Checkpoint) -> dict[str, str]:
         network, layer = name.removesuffix(".weight").split(".", 1)
         if network == "unet":
             original = ldm.removesuffix(".weight").removeprefix("model.diffusion_model.")
-            known = (f"lora_unet_{layer}", f"lora_unet_{original}", f"unet_{layer}", layer)
+            known = [f"lora_unet_{layer}", f"lora_unet_{original}", f"unet_{layer}", layer]
         else:
-            known = (
-                f"lora_te_text_model_{layer}",
-                f"lora_te_{layer}",
-                f"text_encoder_text_model_{layer}",
-                f"text_encoder_{layer}",
-            )
+            starts = (network, *(("lora_te", "lora_te1") if network == "text_encoder" else ("lora_te2",)))
+            known = [f"{start}_{inner}{layer}" for start in starts for inner in ("text_model_", "")]
         spellings |= {spelling.replace(".", "_"): name for spelling in known}
     return spellings
 

@@ -1,6 +1,7 @@
 """A model in memory: frozen networks on a device, and the guard that it runs under."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from ..choices import MAX_RESOLUTION
-from ..devices import pick_device, pick_dtype
+from ..devices import layout_on, pick_device, pick_dtype
 from ..errors import CCEError, require_range
 from ..guidance import Guard
 from ..lab import is_lab_vocabulary
 from ..progress import Progress, Update, silent
 from ..tensor_files import LazyTensor
-from .architecture import NETWORKS, weight_name
-from .attention import BlockedProcessor
+from .architecture import weight_name
 from .checkpoint import Checkpoint
 from .schedule import Schedule
 from .text import TextEncoder
+from .unet import UNetPass
 
 # Latent pixels times first-level channels that one forward pass takes, unless memory runs out first.
 CPU_PASS_SIZE = 2**18
@@ -56,27 +57,60 @@ class Model:
 
     def predict_noise(self, noisy: Tensor, timesteps: Tensor, states: Tensor) -> Tensor:
         """In fp32, whatever the UNet computes in."""
-        output = self.unet(noisy.to(self.dtype), timesteps, states.to(self.dtype)).sample
-        return self.schedule.noise_from(output.float(), noisy, timesteps)
+        return self.predict_each(noisy, timesteps, states)[0]
 
     def predict_each(self, noisy: Tensor, timesteps: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
         """A prediction of the same latents for each prompt. A prompt or timestep of one row serves all latents."""
-        rows, copies = len(noisy), len(states)
-        together = torch.cat([prompt.expand(rows, -1, -1) for prompt in states])
-        timesteps = timesteps.expand(rows).repeat(copies)
-        return self.predict_noise(noisy.repeat(copies, 1, 1, 1), timesteps, together).chunk(copies)
+        return tuple(
+            self.schedule.noise_from(part, noisy, timesteps) for part in self._outputs(noisy, timesteps, states)
+        )
+
+    def _outputs(self, noisy: Tensor, timesteps: Tensor, states: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        rows = 1 if all(len(prompt) == 1 or prompt.stride(0) == 0 for prompt in states) else len(noisy)
+        prompts = torch.cat([prompt.expand(len(noisy), -1, -1)[:rows] for prompt in states])
+        text, added = self.text.split(prompts.to(self.dtype))
+        if added is not None:
+            added = torch.cat([added, self._sizes(noisy).expand(len(added), -1)], 1)
+        run = UNetPass(self.unet, text, len(noisy) * len(states), self.unet.recomputes)
+        output = run(noisy.to(self.dtype, memory_format=layout_on(self.device)), timesteps, added)
+        return output.to(torch.float32, memory_format=torch.contiguous_format).chunk(len(states))
+
+    def _sizes(self, noisy: Tensor) -> Tensor:
+        """What SDXL is told of the picture: its original size, a crop at the origin, and the size to draw."""
+        size = [side * self.checkpoint.architecture.vae_factor for side in noisy.shape[2:]]
+        return (
+            self.unet.add_time_proj(torch.tensor([*size, 0, 0, *size], device=self.device)).view(1, -1).to(self.dtype)
+        )
+
+    @torch.no_grad()
+    def require_stated_prediction(self) -> None:
+        """On pure noise, a model that predicts the noise returns its input, and one that predicts v does not."""
+        noise = torch.randn((1, *self.latent_shape), generator=torch.Generator().manual_seed(0)).to(self.device)
+        (output,) = self._outputs(
+            noise, torch.tensor([len(self.schedule) - 1], device=self.device), [self.text.encode([""])]
+        )
+        if (torch.cosine_similarity(output.flatten(), noise.flatten(), 0).item() > 0.5) == self.schedule.predicts_v:
+            stated, other = ("v", "eps") if self.schedule.predicts_v else ("eps", "v")
+            raise CCEError(
+                f"{self.checkpoint.name} is taken to predict {stated}, but does not behave so, and no search on "
+                f"it could be trusted. If it predicts {other}, put `parameterization: {other}` in a .yaml file of the "
+                "same name beside it, or in ComfyUI use ModelSamplingDiscrete."
+            )
 
     @torch.no_grad()
     def encode(self, pictures: Tensor) -> Tensor:
         """[n, 2, channels, side, side]: the mean and the standard deviation of each picture's latent."""
-        pixels = (pictures.to(self.device) / 127.5 - 1).to(self.vae.dtype).contiguous()
+        pixels = (pictures.to(self.device) / 127.5 - 1).to(self.vae.dtype, memory_format=layout_on(self.device))
         posterior = self.vae.encode(pixels).latent_dist
-        moments = torch.stack([posterior.mean, posterior.std], dim=1).float() * self.vae.config.scaling_factor
+        moments = (
+            torch.stack([posterior.mean, posterior.std], dim=1).float().contiguous() * self.vae.config.scaling_factor
+        )
         return _finite(moments, "The VAE encoded the pictures")
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
-        pixels = self.vae.decode((latents / self.vae.config.scaling_factor).to(self.vae.dtype)).sample.float()
+        latents = (latents / self.vae.config.scaling_factor).to(self.vae.dtype, memory_format=layout_on(self.device))
+        pixels = self.vae.decode(latents).sample.float().contiguous()
         return ((_finite(pixels, "The model drew") + 1) * 127.5).round().clamp(0, 255).to("cpu", torch.uint8)
 
 
@@ -114,16 +148,14 @@ class Builder:
         # The text encoder carries the gradient's last stretch and costs little; the VAE can overflow in fp16.
         dtypes = {
             "unet": dtype,
-            "text_encoder": torch.float32,
             "vae": torch.float32 if dtype == torch.float16 else dtype,
         }
         for done, (name, lazy) in enumerate(checkpoint.weights.items(), 1):
             if lazy not in self._loaded:
-                self._loaded[lazy] = self._load(lazy, dtypes[name.split(".")[0]])
+                self._loaded[lazy] = self._load(lazy, dtypes.get(name.split(".")[0], torch.float32))
             self._progress(Update("Loading the model", done, len(checkpoint.weights)))
-        unet, text_encoder, vae = (self._network(checkpoint, network) for network in NETWORKS)
-        if (self._device.type, dtype) == ("cpu", torch.bfloat16):
-            unet.set_attn_processor(BlockedProcessor())
+        unet, *text_encoders, vae = (self._network(checkpoint, name) for name in checkpoint.architecture.networks)
+        unet.recomputes = False  # until a trainer finds that the activations do not fit
         digests = (
             self._loaded[lazy][1] for name, lazy in sorted(checkpoint.weights.items()) if not name.startswith("vae.")
         )
@@ -131,7 +163,7 @@ class Builder:
             checkpoint=checkpoint,
             unet=unet,
             vae=vae,
-            text=TextEncoder(text_encoder, checkpoint.tokenizer, checkpoint.added_words),
+            text=TextEncoder(text_encoders, checkpoint.tokenizer, checkpoint.added_words, checkpoint.architecture),
             schedule=checkpoint.schedule.to(self._device),
             device=self._device,
             dtype=dtype,
@@ -144,7 +176,8 @@ class Builder:
     def _load(self, lazy: LazyTensor, dtype: torch.dtype) -> tuple[nn.Parameter, bytes]:
         tensor = lazy.read()
         # A host's inference tensors cannot be saved for a backward pass, but copies of them can.
-        weight = tensor.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
+        layout = layout_on(self._device) if tensor.ndim == 4 else torch.contiguous_format
+        weight = tensor.to(self._device, dtype, copy=True, memory_format=layout)
         return nn.Parameter(weight, requires_grad=False), _digest(tensor)
 
     def _network(self, checkpoint: Checkpoint, network: str) -> Any:
