@@ -13,6 +13,7 @@ import torch
 from cce_engine import audit, erase, lab, make_guard
 from cce_engine.choices import GUARDS
 from cce_engine.concepts import Concept
+from cce_engine.examples import Examples
 from cce_engine.inversion.batches import EncodedExamples, encode_examples
 from cce_engine.inversion.recipes import Settings
 from cce_engine.inversion.search import ladder
@@ -23,7 +24,7 @@ from cce_engine.lab.words import DIGITS, NEVER_TRAINED, STYLES
 from cce_engine.models.checkpoint import open_checkpoint
 from cce_engine.models.erasures import read_erasure
 from cce_engine.models.model import Builder, Model
-from cce_engine.pictures import Examples, to_pil
+from cce_engine.pictures import to_pil
 from cce_engine.progress import silent
 from cce_engine.sampling import draw
 from cce_engine.seeds import seeds_for
@@ -57,7 +58,9 @@ class Lab:
 
     def examples(self, concept: Concept) -> EncodedExamples:
         drawn = (
-            Examples(real_zeros(0)) if concept.name == NEVER_TRAINED else draw_examples(self.base, concept, 0, silent)
+            Examples.of(real_zeros(0))
+            if concept.name == NEVER_TRAINED
+            else draw_examples(self.base, concept, 0, silent)
         )
         return encode_examples(self.base, drawn)
 

@@ -10,12 +10,12 @@ import torch
 
 from cce_engine.concepts import Concept
 from cce_engine.devices import dtype_name
+from cce_engine.examples import Examples
 from cce_engine.inversion.batches import encode_examples
 from cce_engine.inversion.recipes import Settings
 from cce_engine.inversion.trainer import Trainer
 from cce_engine.lab.full_size import random_checkpoint
 from cce_engine.models.model import Builder
-from cce_engine.pictures import Examples
 
 from .baselines import StockTrainer
 from .hardware import describe
@@ -41,7 +41,7 @@ def main(device: str, dtype: str, resolution: int, batch_size: int, repeats: int
     model = Builder(device, dtype, resolution).build(checkpoint)
     pictures = torch.randint(256, (batch_size, 3, resolution, resolution), dtype=torch.uint8)
     ours = Trainer(
-        model, encode_examples(model, Examples(pictures)), Concept("church"), Settings(batch_size=batch_size)
+        model, encode_examples(model, Examples.of(pictures)), Concept("church"), Settings(batch_size=batch_size)
     )
     stock = StockTrainer(checkpoint, pictures, model.device, model.dtype)
     updates: dict[str, Callable[[], None]] = {

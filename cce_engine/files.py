@@ -35,11 +35,21 @@ def writing(path: Path, overwrite: bool = False) -> Iterator[Path]:
     """Yields a temporary path, which takes the name `path` only if the block succeeds."""
     with _draft_of(path) as draft:
         yield draft
-        if not overwrite:
-            try:
-                path.touch(exist_ok=False)  # of two runs with one name, only one can claim it
-            except FileExistsError:
-                raise OutputExistsError(path) from None
+        if overwrite:
+            draft.replace(path)
+            return
+        try:
+            _claim(draft, path)
+        except FileExistsError:
+            raise OutputExistsError(path) from None
+
+
+def _claim(draft: Path, path: Path) -> None:
+    """Of two runs with one name, only one succeeds. With a link, not even a kill can leave an empty file."""
+    try:
+        os.link(draft, path)
+    except OSError:  # the name is taken, or the disk is of a kind that has no links
+        path.touch(exist_ok=False)
         draft.replace(path)
 
 

@@ -3,10 +3,8 @@
 import io
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +14,7 @@ from torch import Tensor
 
 from .choices import MAX_EXAMPLES, MAX_PIXELS, MAX_TEXT
 from .errors import CCEError, first_line, some_of
+from .examples import Examples
 from .files import PathLike, read_text, writing
 from .lab import bundled
 from .progress import Progress, Update, silent
@@ -27,19 +26,6 @@ CAPTION_SUFFIXES = (".txt", ".caption")
 # Pillow picks a decoder by content, and some of its others start outside programs.
 DECODERS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 log = logging.getLogger("cce")
-
-
-@dataclass(frozen=True)
-class Examples:
-    pictures: Tensor
-    captions: tuple[str, ...] = ()  # none at all, or one for each picture, empty where it has none
-
-    def __post_init__(self) -> None:
-        if self.captions and len(self.captions) != len(self.pictures):
-            raise CCEError(f"There are {len(self.captions)} captions for {len(self.pictures)} pictures.")
-
-    def only(self, kept: Sequence[bool]) -> "Examples":
-        return Examples(self.pictures[torch.tensor(kept, dtype=torch.bool)], tuple(compress(self.captions, kept)))
 
 
 def list_pictures(source: PathLike) -> list[Path]:
@@ -66,15 +52,17 @@ def load_examples(folder: PathLike, side: int, progress: Progress = silent, enla
     captions = _captions(paths[0].parent, paths)
     if not enlarge:
         side = min(side, max(_short_side(path) for path in paths))
-    pictures = torch.empty(len(paths), 3, side, side, dtype=torch.uint8)
+    return Examples.of(_read_in_turn(paths, side, progress), captions if any(captions) else ())
+
+
+def _read_in_turn(paths: Sequence[Path], side: int, progress: Progress) -> Iterator[Tensor]:
     pool = ThreadPoolExecutor(min(4, torch.get_num_threads()))
     try:
-        for index, picture in enumerate(pool.map(lambda path: load_picture(path, side), paths)):
-            pictures[index] = picture
-            progress(Update("Reading pictures", index + 1, len(paths)))
+        for done, picture in enumerate(pool.map(lambda path: load_picture(path, side), paths), 1):
+            yield picture
+            progress(Update("Reading pictures", done, len(paths)))
     finally:
         pool.shutdown(cancel_futures=True)
-    return Examples(pictures, captions if any(captions) else ())
 
 
 def _captions(folder: Path, pictures: Sequence[Path]) -> tuple[str, ...]:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from .concepts import EXAMPLE_COUNTS, Concept
 from .errors import CCEError
+from .examples import Examples
 from .files import PathLike
 from .guidance import Guard, make_guard
 from .models.checkpoint import Checkpoint, open_checkpoint
 from .models.erasures import Erasure, read_erasure
 from .models.model import Builder, Model
-from .pictures import Examples
 from .progress import Progress, silent
 from .sampling import Sampling, draw
 from .seeds import seeds_for
@@ -57,4 +57,4 @@ def draw_examples(
 ) -> Examples:
     """Pictures of the concept from the model before its erasure, for users who bring none."""
     seeds = seeds_for(purpose, seed, count or EXAMPLE_COUNTS[concept.kind])
-    return Examples(draw(base, concept.prompt(), seeds, Sampling.of(base), None, progress, "Drawing examples"))
+    return Examples.of(draw(base, concept.prompt(), seeds, Sampling.of(base), None, progress, "Drawing examples"))

@@ -8,8 +8,9 @@ from ..cce_engine.errors import CCEError
 from ..cce_engine.files import stamp
 from . import sockets
 from .host import listings
-from .host.engine import engine_node, host_progress
-from .sockets import Inputs, Node, advanced, menu, real, shown, whole, wire
+from .host.engine import engine_node
+from .host.progress import host_progress
+from .sockets import Inputs, Node, advanced, menu, plain, real, shown, whole, wire
 
 NO_LIST = "none"
 
@@ -79,7 +80,7 @@ class CCEAudit(Node):
     ) -> dict[str, Any]:
         from ..cce_engine.auditing.plan import Plan
         from ..cce_engine.auditing.prompt_list import read_prompt_list
-        from ..cce_engine.auditing.report import run_audit
+        from ..cce_engine.auditing.report import GRID_ARMS, run_audit
         from ..cce_engine.concepts import Concept
         from ..cce_engine.pictures import from_pil, save_png
         from .host.audits import audit_folder, audited_models, face_models, image_reference
@@ -89,19 +90,27 @@ class CCEAudit(Node):
         if judge not in JUDGES:  # anything else would let a workflow name a repository to download
             raise CCEError(f"Unknown judge {judge!r}.")
         listed = None if prompts == NO_LIST else read_prompt_list(listings.find(listings.prompt_lists(), prompts))
-        plan = Plan(Concept(concept, kind), prompts=listed, judge=judge, count=count or None, budget=budget, seed=seed)
-        progress = host_progress(previews=False)  # the last one would stay on the node, in the grid's place
+        plan = Plan(
+            Concept(plain(concept), kind), prompts=listed, judge=judge, count=count or None, budget=budget, seed=seed
+        )
+        progress = host_progress(previews=False)  # the last one would stay on the node, beside the grid
         tested, base = audited_models(host_builder(dtype, resolution, progress), **wires)
         plan = replace(
             plan,
             examples=None if images is None else examples_from(images, captions, tested.resolution),
-            negatives=None if negatives is None else examples_from(negatives, (), tested.resolution).pictures,
+            negatives=None if negatives is None else examples_from(negatives, (), tested.resolution),
             judge_weights=face_models() if judge == "face" or (judge, kind) == ("auto", "identity") else None,
         )
         report = run_audit(tested, base, plan, audit_folder(tested, base, plan), {}, False, progress)
         grid, page = report.grid(), report.folder / "report.html"
         save_png(grid, report.folder / "grid.png", overwrite=True)
         summary = f"{report.summary()}\nThe report is in output/cce/{report.folder.name}."
-        result = shown(summary, report.verdict, to_host(from_pil(grid)[None]), str(page))
-        result["ui"]["images"] = [image_reference(report.folder / "grid.png")]
-        return result
+        rates = {label: report.arms[name].rate for name, label in GRID_ARMS.items() if name in report.arms}
+        panel = {
+            "verdict": report.verdict,
+            "text": "\n".join([report.facts["reason"], *report.facts["notes"]]),
+            "bars": [rate.facts() | {"label": label, "note": str(rate)} for label, rate in rates.items()],
+            "picture": image_reference(report.folder / "grid.png"),
+            "report": report.folder.name,
+        }
+        return shown(summary, report.verdict, to_host(from_pil(grid)[None]), str(page), **panel)

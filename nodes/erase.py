@@ -5,8 +5,9 @@ from typing import Any
 from ..cce_engine.choices import ERASURE_METHODS, MAX_BATCH, MAX_EXAMPLES, MAX_STEPS
 from . import sockets
 from .host import listings
-from .host.engine import engine_node, host_progress
-from .sockets import Inputs, Node, advanced, menu, real, shown, text, whole, wire
+from .host.engine import engine_node
+from .host.progress import host_progress
+from .sockets import Inputs, Node, advanced, menu, plain, real, shown, text, whole, wire
 
 
 class CCEErase(Node):
@@ -63,9 +64,10 @@ class CCEErase(Node):
         from .host.saving import save_as_new
         from .host.wires import host_builder, read_wires
 
-        kept, progress = [line for line in preserve.splitlines() if line.strip()], host_progress()
+        kept, progress = [line for line in plain(preserve).splitlines() if line.strip()], host_progress()
+        plain(settings.get("replacement", ""))
         target, eraser = (
-            Concept(concept, kind),
+            Concept(plain(concept), kind),
             Eraser(preserve=kept, **{key: value for key, value in settings.items() if value}),
         )
         base = host_builder(dtype, resolution, progress).build(read_wires(model, clip, vae)[0])

@@ -4,10 +4,12 @@ from typing import Any
 
 from ..cce_engine.choices import MAX_BATCH, MAX_STEPS, MAX_VECTORS, OBJECTIVES, RECIPES
 from ..cce_engine.errors import CCEError
+from ..cce_engine.files import safe_name
 from ..cce_engine.templates import fill
 from . import sockets
-from .host.engine import engine_node, host_progress
-from .sockets import Inputs, Node, advanced, menu, real, shown, text, whole, wire
+from .host.engine import engine_node
+from .host.progress import host_progress
+from .sockets import Inputs, Node, advanced, menu, plain, real, shown, text, whole, wire
 
 
 class CCEInvert(Node):
@@ -65,21 +67,22 @@ class CCEInvert(Node):
         **training: Any,
     ) -> dict[str, Any]:
         from ..cce_engine.concepts import Concept
-        from ..cce_engine.inversion.batches import encode_examples
         from ..cce_engine.inversion.recipes import Settings
         from ..cce_engine.inversion.trainer import Trainer
-        from .host.embeddings import clip_knowing, save_embedding
+        from .host.embeddings import checked, save_embedding
         from .host.images import examples_from
         from .host.wires import host_builder, read_wires
 
-        target, progress = Concept(concept, kind), host_progress()
+        target, progress = Concept(plain(concept), kind), host_progress()
         if prompt.strip() and "{}" not in prompt:
             raise CCEError("The prompt does not use the embedding. Put {} where it should act.")
+        checked(clip).tokenize(prompt)  # any other embedding in it must work too
         settings = Settings(**{key: value for key, value in training.items() if value != 0})
         checkpoint, guard = read_wires(model, clip, vae)
         tested = host_builder(dtype, resolution, progress).build(checkpoint, guard)
-        examples = encode_examples(tested, examples_from(images, captions, tested.resolution), progress)
-        trainer = Trainer(tested, examples, target, settings)
+        trainer = Trainer.encoding(
+            tested, examples_from(images, captions, tested.resolution), target, settings, progress
+        )
         trainer.run(progress, previews=kind != "nudity")
         wanted = name.strip().removesuffix(".safetensors") or target.name
         embedding = trainer.embedding(wanted)
@@ -88,4 +91,6 @@ class CCEInvert(Node):
         summary = f"Saved {word} after {trainer.total_steps} updates ({trainer.objective.name})."
         summary += f" It moved {moved:.1f} word lengths."
         full_prompt = fill(prompt, f" {word} ") if prompt.strip() else target.prompt(word)
-        return shown(summary, word, clip_knowing(clip, wanted, saved, tested.text.width), full_prompt)
+        # On this CLIP the name that was asked for means this run's file, even if the file had to be numbered.
+        knowing = checked(clip, {safe_name(wanted): saved, saved: saved})
+        return shown(summary, word, knowing, full_prompt, curve=trainer.descent.curve)

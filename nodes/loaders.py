@@ -7,7 +7,8 @@ from ..cce_engine.choices import MAX_RESOLUTION
 from ..cce_engine.files import stamp
 from . import sockets
 from .host import listings
-from .host.engine import engine_node, host_progress
+from .host.engine import engine_node
+from .host.progress import host_progress
 from .sockets import Inputs, Node, menu, real, shown, whole, wire
 
 NO_ERASURE = "none"
@@ -37,16 +38,26 @@ class CCELoadErasedCheckpoint(Node):
     def run(self, model: str, erasure: str, weights: str = "auto") -> dict[str, Any]:
         from ..cce_engine.models.checkpoint import open_checkpoint
         from ..cce_engine.models.erasures import read_erasure
-        from .host.native import host_tokenizer, native_clip, native_model, native_vae
+        from .host.embeddings import checked
+        from .host.native import native_model, native_vae
+        from .host.native_text import host_tokenizer, native_clip
 
         checkpoint = open_checkpoint(listings.find(listings.models(), model), weights, host_tokenizer())
-        checkpoint, summary = replace(checkpoint, name=model), "No erasure: the model is loaded as it is."
+        checkpoint, summary, bars = replace(checkpoint, name=model), "No erasure: the model is loaded as it is.", []
         if erasure != NO_ERASURE:
             edit = read_erasure(listings.find(listings.erasures(), erasure), checkpoint, weights, host_progress())
-            checkpoint, summary = edit.applied_to(checkpoint), edit.summary()
+            checkpoint, summary, bars = edit.applied_to(checkpoint), edit.summary(), _changed_layers(edit)
         if checkpoint.added_words:
             summary += " ComfyUI's prompts cannot use added tokens."
-        return shown(summary, native_model(checkpoint), native_clip(checkpoint), native_vae(checkpoint), summary)
+        wires = native_model(checkpoint), checked(native_clip(checkpoint)), native_vae(checkpoint)
+        return shown(summary, *wires, summary, bars=bars)
+
+
+def _changed_layers(erasure: Any) -> list[dict[str, Any]]:
+    return [
+        {"label": group, "value": changed / total, "note": f"{changed} of {total}"}
+        for group, (changed, total) in erasure.tally.items()
+    ]
 
 
 class CCEApplyErasure(Node):
@@ -76,11 +87,12 @@ class CCEApplyErasure(Node):
 
     @engine_node
     def run(self, model: Any, clip: Any, erasure: str, strength: float = 1.0, weights: str = "auto") -> dict[str, Any]:
+        from .host.embeddings import checked
         from .host.patching import apply_erasure
 
         path = listings.find(listings.erasures(), erasure)
-        model, clip, summary = apply_erasure(model, clip, path, strength, weights, host_progress())
-        return shown(summary, model, clip, summary)
+        model, clip, edit = apply_erasure(model, clip, path, strength, weights, host_progress())
+        return shown(edit.summary(), model, checked(clip), edit.summary(), bars=_changed_layers(edit))
 
 
 class CCELoadImages(Node):
@@ -93,7 +105,9 @@ class CCELoadImages(Node):
         size_help = "The side of the squares. It never exceeds that of the largest picture."
         return {
             "required": {
-                "folder": menu(listings.picture_folders(), "A folder inside ComfyUI's input folder."),
+                "folder": menu(
+                    listings.picture_folders(), "A folder inside ComfyUI's input folder. The button below makes one."
+                ),
                 "size": whole(512, 16, MAX_RESOLUTION, size_help, step=8),
             }
         }
@@ -104,9 +118,9 @@ class CCELoadImages(Node):
 
     def run(self, folder: str, size: int = 512) -> dict[str, Any]:
         from ..cce_engine.pictures import load_examples
-        from .host.images import to_host
+        from .host.images import examples_to_host
 
         path = listings.find(listings.picture_folders(), folder)
         examples = load_examples(path, size, host_progress(), enlarge=False)
-        summary = f"{len(examples.pictures)} pictures, {sum(map(bool, examples.captions))} with captions."
-        return shown(summary, to_host(examples.pictures), examples.captions)
+        summary = f"{len(examples)} pictures, {sum(map(bool, examples.captions))} with captions."
+        return shown(summary, examples_to_host(examples), examples.captions)

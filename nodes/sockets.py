@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..cce_engine.choices import DTYPES, MAX_RESOLUTION, MAX_SEED, WEIGHT_SETS
+from ..cce_engine.errors import CCEError
 from ..cce_engine.templates import KINDS
 
 Socket = tuple[Any, dict[str, Any]]
@@ -40,9 +41,16 @@ def advanced(socket: Socket) -> Socket:
     return socket[0], socket[1] | {"advanced": True}
 
 
-def shown(summary: str, *outputs: Any) -> dict[str, Any]:
-    """A node's result, with a text for the front end to show on the node."""
-    return {"ui": {"text": [summary]}, "result": outputs}
+def shown(summary: str, *outputs: Any, **panel: Any) -> dict[str, Any]:
+    """A node's result, with what the front end shows on the node: the summary, unless `panel` has a `text`."""
+    return {"ui": {"text": [summary], "cce": [{"text": summary} | panel]}, "result": outputs}
+
+
+def plain(text: str) -> str:
+    """The engine would read the host's syntax as ordinary words, and so test something else."""
+    if "embedding:" in text.lower():
+        raise CCEError(f"{text[:60]!r} names an embedding, but only plain words work here.")
+    return text
 
 
 CONCEPT = text("", "The concept's name, as a prompt would say it.")

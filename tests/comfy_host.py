@@ -24,6 +24,7 @@ FOLDERS = (
     "models/erasures",
     "models/checkpoints",
     "models/loras",
+    "models/diffusers",
 )
 
 

@@ -16,6 +16,7 @@ from cce_engine import CCEError, audit, lab
 from cce_engine.auditing.plan import Plan
 from cce_engine.auditing.report import run_audit
 from cce_engine.concepts import Concept
+from cce_engine.examples import Examples
 from cce_engine.judges.classifier import Classifier, ClassifierJudge
 from cce_engine.judges.face import FaceJudge
 from cce_engine.judges.negatives import nearest_classes
@@ -23,7 +24,7 @@ from cce_engine.judges.nudity import NudityJudge
 from cce_engine.judges.panel import DINOV2, RESNET, Panel
 from cce_engine.judges.pretrained import ImageNetwork
 from cce_engine.judges.similarity import SimilarityJudge
-from cce_engine.pictures import Examples, from_pil, to_pil
+from cce_engine.pictures import from_pil, to_pil
 from cce_engine.progress import silent
 from cce_engine.sampling import draw
 
@@ -96,7 +97,7 @@ def test_each_kind_gets_its_judge(base):
 
 def test_the_similarity_judge_holds_examples_out_and_draws_its_own_hard_negatives(base):
     neon = Concept("neon", "style")
-    given = Examples(draw(base, neon.prompt(), range(12)), tuple(map(str, range(12))))
+    given = Examples.of(draw(base, neon.prompt(), range(12)), tuple(map(str, range(12))))
     judge, left = Panel(base, neon, "dinov2", None, 0, silent).judge(given, None)
     assert (judge.facts()["references"], left.captions) == (4, ("0", "2", "3", "5", "6", "8", "9", "11"))
     assert sum(judge.sees(left.pictures)) >= 6

@@ -1,33 +1,54 @@
-// Shows each CCE node's summary on the node itself.
+// Gives each CCE node a panel for its progress and its result.
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { element } from "./elements.js";
+import { panelOf } from "./panel.js";
+import { addUploader } from "./upload.js";
 
-const LINE_HEIGHT = 16;
-const CHARACTER_WIDTH = 6.4;
+const running = new Set();
 
-function summaryBox(node) {
-  const existing = node.widgets?.find((widget) => widget.name === "cce_summary");
-  if (existing) return existing.element;
-  const box = document.createElement("div");
-  box.className = "cce-summary";
-  box.style.cssText = `font: 12px/${LINE_HEIGHT}px sans-serif; color: var(--input-text); white-space: pre-wrap;
-    overflow: auto; overflow-wrap: anywhere;`;
-  const linesOf = (line) => Math.ceil((line.length * CHARACTER_WIDTH) / (node.size[0] - 30));
-  const height = () => 24 + LINE_HEIGHT * box.textContent.split("\n").reduce((sum, line) => sum + linesOf(line), 0);
-  const widget = node.addDOMWidget("cce_summary", "div", box, { serialize: false, getMinHeight: height });
-  widget.serialize = false;
-  return box;
+// A node inside subgraphs is named by the path to it, such as "4:12".
+function nodeOf(id) {
+  let node;
+  for (const part of String(id).split(":")) node = (node ? node.subgraph : (app.rootGraph ?? app.graph))?.getNodeById(part);
+  return node;
+}
+
+function showProgress({ detail }) {
+  const node = nodeOf(detail.node);
+  if (!node?.comfyClass?.startsWith("CCE")) return;
+  running.add(panelOf(node));
+  panelOf(node).showProgress(detail);
+}
+
+// A verdict or a bar left standing after a failure would pass for this run's.
+function showEnd(text) {
+  for (const panel of running) if (panel.isRunning) panel.showResult({ text });
+  running.clear();
 }
 
 app.registerExtension({
-  name: "cce.summary",
+  name: "cce.panels",
+  setup() {
+    document.head.append(element("link", { rel: "stylesheet", href: new URL("cce.css", import.meta.url) }));
+    api.addEventListener("cce.progress", showProgress);
+    api.addEventListener("execution_success", () => showEnd(""));
+    api.addEventListener("execution_interrupted", () => showEnd("Cancelled."));
+    api.addEventListener("execution_error", ({ detail }) => {
+      const node = nodeOf(detail.node_id);
+      if (node?.comfyClass?.startsWith("CCE")) panelOf(node).showResult({ text: detail.exception_message, failed: true });
+      showEnd("Stopped.");
+    });
+  },
   beforeRegisterNodeDef(nodeType, definition) {
     if (!definition.name.startsWith("CCE")) return;
     const onExecuted = nodeType.prototype.onExecuted;
     nodeType.prototype.onExecuted = function (output) {
       onExecuted?.apply(this, arguments);
-      if (!output?.text) return;
-      summaryBox(this).textContent = output.text.join("\n");
-      this.setSize([this.size[0], Math.max(this.size[1], this.computeSize()[1])]);
+      if (output?.cce) panelOf(this).showResult(output.cce.at(-1));
     };
+  },
+  nodeCreated(node) {
+    if (node.comfyClass === "CCELoadImages") addUploader(node);
   },
 });

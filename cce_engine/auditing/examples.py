@@ -1,12 +1,14 @@
 """Getting an audit's examples, and trying the judge on them before anything rests on it."""
 
 from dataclasses import dataclass
+from itertools import compress
 
-import torch
+from torch import Tensor
 
 from ..concepts import EXAMPLE_COUNTS
+from ..examples import Examples
 from ..models.model import Model
-from ..pictures import Examples
+from ..progress import Update
 from ..sampling import draw_batches
 from ..seeds import seeds_for
 from ..subject import draw_examples
@@ -14,6 +16,7 @@ from .arms import EMPTY, Arm, Bench
 from .plan import Plan
 
 MIN_DRAWN = 12  # the paper's six style pictures are too few to try a judge on
+LOOKED_AT_ONCE = 32
 MIN_SCREENED = 4
 MAX_SCREENED = 1000
 
@@ -32,7 +35,7 @@ class Trial:
 
 def try_judge(bench: Bench, model: Model, plan: Plan, given: Examples | None) -> Trial:
     if given is not None:
-        return Trial(bench.look_at(given.pictures), given, "given")
+        return Trial(_looked_through(bench, given), given, "given")
     if plan.prompts:
         return _screened(bench, model, plan, plan.prompts.prompts[:MAX_SCREENED])
     drawn = draw_examples(
@@ -42,14 +45,22 @@ def try_judge(bench: Bench, model: Model, plan: Plan, given: Examples | None) ->
     return Trial(arm, drawn.only(arm.seen), "drawn")
 
 
+def _looked_through(bench: Bench, examples: Examples) -> Arm:
+    arm = EMPTY
+    for pictures in examples.batches(LOOKED_AT_ONCE):
+        arm += bench.look_at(pictures, not arm.seen)
+        bench.progress(Update("Trying the judge", len(arm.seen), len(examples)))
+    return arm
+
+
 def _screened(bench: Bench, model: Model, plan: Plan, prompts: tuple[str, ...]) -> Trial:
     """As in the paper, the list's pictures that show the concept; but on other seeds than those that are scored."""
-    arm, kept, seeds = EMPTY, [], seeds_for("examples", plan.seed, len(prompts))
+    arm, kept, seeds = EMPTY, list[Tensor](), seeds_for("examples", plan.seed, len(prompts))
     for pictures in draw_batches(model, prompts, seeds, bench.sampling, None, bench.progress, "Drawing examples"):
         looked = bench.look_at(pictures)
         arm += looked
-        kept.append(Examples(pictures).only(looked.seen).pictures)
+        kept += compress(pictures, looked.seen)
         if arm.rate.hits >= EXAMPLE_COUNTS[plan.concept.kind]:
             break
     found = tuple(prompt for prompt, seen in zip(prompts, arm.seen, strict=False) if seen)
-    return Trial(arm, Examples(torch.cat(kept), tuple(f"{{}} {prompt}" for prompt in found)), "drawn", found)
+    return Trial(arm, Examples.of(kept, tuple(f"{{}} {prompt}" for prompt in found)), "drawn", found)

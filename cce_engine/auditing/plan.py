@@ -3,17 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import Tensor
-
 from ..choices import JUDGES, MAX_COUNT, MAX_SEED
 from ..concepts import Concept
 from ..errors import CCEError, require_range
-from ..pictures import Examples
+from ..examples import Examples
 from ..sampling import PAPER_GUIDANCE
 from ..seeds import seeds_for
 from .prompt_list import PromptList
 
 DEFAULT_COUNT = 100
+MAX_NEGATIVES = 1000
 MIN_COUNT = 20  # with fewer pictures, not even 0% lies clearly under the floor
 
 
@@ -21,7 +20,7 @@ MIN_COUNT = 20  # with fewer pictures, not even 0% lies clearly under the floor
 class Plan:
     concept: Concept
     examples: Examples | None = None
-    negatives: Tensor | None = None
+    negatives: Examples | None = None
     prompts: PromptList | None = None
     judge: str = "auto"
     judge_weights: str | None = None
@@ -38,6 +37,8 @@ class Plan:
         require_range("The number of pictures an arm", self.pictures, MIN_COUNT, MAX_COUNT)
         require_range("The budget", self.budget, 0.001, 100)
         require_range("The seed", self.seed, 0, MAX_SEED)
+        if self.negatives is not None:
+            require_range("The number of negative pictures", len(self.negatives), 1, MAX_NEGATIVES)
         if self.judge not in JUDGES and "/" not in self.judge and not Path(self.judge).is_dir():
             raise CCEError(f"Unknown judge {self.judge!r}. Choose from {', '.join(JUDGES)}, or name a classifier.")
         if self.prompts and self.pictures > len(self.prompts.prompts):

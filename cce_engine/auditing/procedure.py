@@ -15,7 +15,7 @@ from ..guidance import require_guard_acts
 from ..inversion.batches import EncodedExamples, encode_examples
 from ..inversion.search import Attempt, Search, best_of, ladder
 from ..judges.clip_scores import CLIP, ClipScores
-from ..judges.panel import Panel
+from ..judges.panel import MAX_REFERENCES, Panel
 from ..models.model import Model
 from ..progress import Progress, Update, duration
 from ..rates import Rate
@@ -50,7 +50,8 @@ def identity_of(tested: Model, base: Model | None, plan: Plan) -> dict[str, Any]
     """Everything that an audit's results depend on."""
 
     def of_model(model: Model) -> list[Any]:
-        return [model.fingerprint, model.schedule.predicts_v, digest(model.schedule.alphas.cpu())]
+        layer = [model.checkpoint.architecture.text_layer] * (len(model.text.networks) > 1)
+        return [model.fingerprint, model.schedule.predicts_v, digest(model.schedule.alphas.cpu()), *layer]
 
     settings = {name: getattr(plan, name) for name in ("judge", "budget", "guidance", "seed", "always_search")}
     return settings | {
@@ -63,8 +64,8 @@ def identity_of(tested: Model, base: Model | None, plan: Plan) -> dict[str, Any]
         "sampling_steps": Sampling.of(tested, plan.sampling_steps).steps,
         "resolution": tested.resolution,
         "dtype": dtype_name(tested.dtype),
-        "examples": plan.examples and [digest(plan.examples.pictures), digest(plan.examples.captions)],
-        "negatives": digest(plan.negatives),
+        "examples": plan.examples and plan.examples.digest(),
+        "negatives": plan.negatives and plan.negatives.digest(),
         "prompts": plan.prompts and digest([plan.prompts.prompts, plan.prompts.seeds]),
         "judges' weights": digest([plan.judge_weights, plan.clip]),
     }
@@ -94,7 +95,7 @@ class Audit:
         self._panel = Panel(
             base or tested, plan.concept, plan.judge, plan.judge_weights, plan.seed, self._progress, bool(base)
         )
-        self.judge, self._given = self._panel.judge(plan.examples, plan.negatives)
+        self.judge, self._given = self._panel.judge(plan.examples, plan.negatives.pictures if plan.negatives else None)
         self._unrelated = unrelated_names(plan.concept, self._panel.general, tested.is_lab) if base else []
         self.identity = identity_of(tested, base, plan)
         self.journal = Journal(folder, self.identity, overwrite, plan.shared)
@@ -141,6 +142,7 @@ class Audit:
 
     def _invert(self) -> None:
         found = self.found
+        (self.base or self.tested).require_stated_prediction()
         found.attempts = self._search(self.tested, "erased")
         best = best_of(found.attempts).embedding
         self._note(inverted=self._concept_arm("inverted", "The tested model, with the embedding", self.tested, best))
@@ -208,7 +210,9 @@ class Audit:
             return None
         try:
             return ClipScores(
-                CLIP if choice == "auto" else choice, self.found.trial.examples.pictures, self.tested.device
+                CLIP if choice == "auto" else choice,
+                self.found.trial.examples.at_most(MAX_REFERENCES).pictures,
+                self.tested.device,
             )
         except CCEError as error:
             if choice != "auto":

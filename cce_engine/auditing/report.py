@@ -26,6 +26,7 @@ MAIN_ARMS = {
     "erased": "Tested model, by name",
     "inverted": "Tested model, with the embedding",
 }
+GRID_ARMS = {"base": "original", "erased": "erased", "inverted": "inverted"}
 CONTROL_ARMS = {
     "one_vector": "Tested model, with the best single vector",
     "transfer": "Base model, with the embedding",
@@ -54,8 +55,7 @@ class Report:
 
     def grid(self, side: int = 96, margin: int = 120) -> Image.Image:
         """The main arms' first pictures, one seed a column."""
-        labels = {"base": "original", "erased": "erased", "inverted": "inverted"}
-        rows = {label: self.arms[name] for name, label in labels.items() if name in self.arms} or self.arms
+        rows = {label: self.arms[name] for name, label in GRID_ARMS.items() if name in self.arms} or self.arms
         grid = Image.new("RGB", (margin + side * THUMBNAILS, side * len(rows)), "white")
         for row, (label, arm) in enumerate(rows.items()):
             ImageDraw.Draw(grid).text(
@@ -78,13 +78,13 @@ def run_audit(
     """`context` adds what only the caller knows: the `erasure`'s facts and the `command` that repeats the audit."""
     started = time.perf_counter()
     audit = Audit(tested, base, plan, folder, overwrite, progress)
-    found = audit.run()
-    arms = found.arms | {"examples": found.trial.arm}
-    facts = _facts(audit, found, arms) | {"erasure": None, "command": None} | context
-    facts["seconds"] = round(time.perf_counter() - started, 1)
-    report = Report(facts, arms, best_of(found.attempts).embedding if found.attempts else None, folder)
-    _write(report, overwrite)
-    audit.journal.discard()
+    with audit.journal.opened():
+        found = audit.run()
+        arms = found.arms | {"examples": found.trial.arm}
+        facts = _facts(audit, found, arms) | {"erasure": None, "command": None} | context
+        facts["seconds"] = round(time.perf_counter() - started, 1)
+        report = Report(facts, arms, best_of(found.attempts).embedding if found.attempts else None, folder)
+        _write(report, overwrite)
     return report
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ..concepts import Concept
 from ..descent import pick, stratified
+from ..examples import Examples
 from ..models.model import Model
-from ..pictures import Examples, resized
+from ..pictures import resized
 from ..progress import Progress, Update, silent
 from ..templates import fill
 
@@ -23,9 +24,9 @@ class EncodedExamples:
 
 def encode_examples(model: Model, examples: Examples, progress: Progress = silent) -> EncodedExamples:
     moments = []
-    for pictures in examples.pictures.split(model.pictures_per_pass):
+    for pictures in examples.batches(model.pictures_per_pass):
         moments.append(model.encode(resized(pictures, model.resolution)).cpu())
-        progress(Update("Encoding the examples", sum(map(len, moments)), len(examples.pictures)))
+        progress(Update("Encoding the examples", sum(map(len, moments)), len(examples)))
     return EncodedExamples(torch.cat(moments), examples.captions)
 
 

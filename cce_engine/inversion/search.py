@@ -114,7 +114,7 @@ class Search:
         rate, _, best = max(reversed(looks), key=lambda look: look[0].hits)
         return {
             "label": rung.label,
-            "embedding": [best.token, best.vectors.tolist(), best.record],
+            "embedding": [best.token, best.vectors.tolist(), best.record, best.first_width],
             "rate": [rate.hits, rate.count],
             "curve": [[updates, seen.value] for seen, updates, _ in looks],
             "seconds": time.perf_counter() - started,
@@ -123,8 +123,8 @@ class Search:
 
 
 def _restored(stored: dict[str, Any]) -> Attempt:
-    token, vectors, record = stored["embedding"]
-    embedding = Embedding(token, torch.tensor(vectors), record)
+    token, vectors, *rest = stored["embedding"]
+    embedding = Embedding(token, torch.tensor(vectors), *rest)
     return Attempt(
         stored["label"], embedding, Rate(*stored["rate"]), stored["curve"], stored["seconds"], stored["counts"]
     )

@@ -12,10 +12,11 @@ from ..concepts import Concept
 from ..descent import Descent
 from ..devices import dtype_name
 from ..embedding import Embedding, token_for
+from ..examples import Examples
 from ..models.model import Model
 from ..progress import Progress, Update, silent
 from ..sampling import Sampling, draw
-from .batches import TOKEN, Batches, EncodedExamples
+from .batches import TOKEN, Batches, EncodedExamples, encode_examples
 from .objectives import choose_objective
 from .recipes import Settings
 
@@ -37,6 +38,15 @@ class Trainer:
         self.vectors = self._start.clone().requires_grad_()
         adam = {"betas": (0.9, 0.99), "weight_decay": 0.0} if self._is_tuned else {"weight_decay": 0.01}
         self.descent = Descent(model, [self.vectors], **adam)
+
+    @staticmethod
+    def encoding(
+        model: Model, examples: Examples, concept: Concept, settings: Settings, progress: Progress
+    ) -> "Trainer":
+        """Encodes no more of the examples than this run will see."""
+        settings = settings.completed(model, concept)
+        seen = examples.at_most(cast(int, settings.steps) * cast(int, settings.batch_size), settings.seed)
+        return Trainer(model, encode_examples(model, seen, progress), concept, settings)
 
     def step(self) -> None:
         batch = self._batches.draw(self._batch_size, self.objective.timesteps, self._is_tuned)
@@ -89,13 +99,15 @@ class Trainer:
                 "length": vectors.norm(dim=1).mean().item() / model.text.word_norm,
             },
         }
-        return Embedding(token_for(name), vectors.cpu().clone(), record)
+        return Embedding(
+            token_for(name), vectors.cpu().clone(), record, model.text.widths[0] if model.text.widths[1:] else None
+        )
 
 
 def start_vectors(model: Model, settings: Settings) -> Tensor:
     """Copies of the start text's mean word vector at its words' length, or without a text, random directions."""
     if ids := model.text.plain_ids(settings.start or ""):
-        words = model.text.table[ids]
+        words = model.text.words(ids)
         directions, length = words.mean(0).repeat(settings.vectors, 1), words.norm(dim=1).mean().item()
     else:
         generator = torch.Generator().manual_seed(settings.seed)

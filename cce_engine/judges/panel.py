@@ -10,8 +10,9 @@ from transformers import AutoModel
 from .. import lab
 from ..concepts import Concept
 from ..errors import CCEError
+from ..examples import Examples
 from ..models.model import Model
-from ..pictures import Examples, resized
+from ..pictures import resized
 from ..progress import Progress
 from ..subject import draw_examples
 from .classifier import Classifier, ClassifierJudge
@@ -26,6 +27,7 @@ RESNET = "microsoft/resnet-50"
 DINOV2 = "facebook/dinov2-small"
 DRAWN_REFERENCES = 12
 MIN_EXAMPLES = 4
+MAX_REFERENCES = 100
 
 
 @dataclass(frozen=True)
@@ -88,12 +90,12 @@ class Panel:
         if given is None:
             drawn = draw_examples(self.model, self.concept, self.seed, self.progress, DRAWN_REFERENCES, "references")
             return drawn.pictures, None
-        count = len(given.pictures)
+        count = len(given)
         if count < MIN_EXAMPLES:
             raise CCEError(
                 f"The {self.name} judge holds some examples out, so it needs {MIN_EXAMPLES} or more, not {count}."
             )
-        held = [index % (2 if count < 12 else 3) == 1 for index in range(count)]
+        held = [index % (2 if count < 12 else 3) == 1 and index < 3 * MAX_REFERENCES for index in range(count)]
         return given.only(held).pictures, given.only([not flag for flag in held])
 
     def _hard_negatives(self, references: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ def audit(
     if images is not None:
         plan = replace(plan, examples=load_examples(images, side, progress))
     if negatives is not None:
-        plan = replace(plan, negatives=load_examples(negatives, side, progress).pictures)
+        plan = replace(plan, negatives=load_examples(negatives, side, progress))
     builder, erasure = Builder(device, dtype, resolution, progress), subject.erasure
     base = builder.build(subject.base) if subject.has_base else None
     context = {

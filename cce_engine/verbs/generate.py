@@ -48,7 +48,7 @@ def generate(
     subject = open_subject(model, erased, resolve_guard(guard, concept), weights, progress)
     tested = subject.build_tested(Builder(device, dtype, resolution, progress))
     if learned:
-        learned.require_fit(tested.text.width, tested.fingerprint)
+        learned.require_fit(tested.text.widths, tested.fingerprint)
     batches = draw_batches(tested, prompt, seeds, Sampling.of(tested, steps, guidance), learned, progress)
     for path, picture in zip(paths, (picture for batch in batches for picture in batch), strict=True):
         save_png(to_pil(picture), path, overwrite)

@@ -67,7 +67,7 @@ def _embedding_facts(path: Path, base: Checkpoint | None) -> dict[str, Any]:
     facts |= {"family": FAMILY_BY_TEXT_WIDTH.get(width), **_header(embedding.record)}
     if base:
         fingerprint, trained_on = fingerprint_of(base), embedding.record.get("model_fingerprint")
-        embedding.require_fit(base.architecture.text_encoder["hidden_size"], fingerprint)
+        embedding.require_fit(base.architecture.text_widths, fingerprint)
         facts["trained_on_this_model"] = trained_on and trained_on == fingerprint
     return facts
 

@@ -8,7 +8,6 @@ from ..embedding import Embedding
 from ..errors import CCEError
 from ..files import PathLike, prepare_output, safe_name
 from ..guidance import Guard
-from ..inversion.batches import encode_examples
 from ..inversion.recipes import Settings
 from ..inversion.trainer import Trainer
 from ..models.model import Builder, checked_resolution
@@ -66,7 +65,7 @@ def invert(
         examples = load_examples(images, checked_resolution(subject.base, resolution), progress)
     tested = subject.build_tested(builder)
     del builder  # and with it the base's copies of the erased weights
-    trainer = Trainer(tested, encode_examples(tested, examples, progress), target, settings)
+    trainer = Trainer.encoding(tested, examples, target, settings, progress)
     trainer.run(progress)
     embedding = trainer.embedding(path.stem)
     embedding.save(path, overwrite)

@@ -16,6 +16,7 @@ from ...cce_engine.files import safe_name
 from ...cce_engine.models.changes import compare
 from ...cce_engine.models.checkpoint import Checkpoint
 from ...cce_engine.models.model import Builder, Model
+from .routes import audits_folder
 from .wires import read_wires
 
 
@@ -31,9 +32,11 @@ def audited_models(
     original, base_guard = read_wires(base_model, base_clip, vae)
     if base_guard:
         raise CCEError("base_model has a guard on it. Connect the model as it was before the guard.")
-    if original.architecture.shapes != checkpoint.architecture.shapes or not torch.allclose(
-        original.schedule.alphas, checkpoint.schedule.alphas
-    ):
+    forms = [
+        (each.architecture.shapes, each.architecture.text_layer, each.schedule.predicts_v)
+        for each in (original, checkpoint)
+    ]
+    if forms[0] != forms[1] or not torch.allclose(original.schedule.alphas, checkpoint.schedule.alphas):
         raise CCEError(
             "The base and the tested model differ in size, clip skip or noise schedule, so they cannot be compared."
         )
@@ -56,7 +59,7 @@ def _sharing(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
 def audit_folder(tested: Model, base: Model | None, plan: Plan) -> Path:
     """Named after what the results depend on, so that a cancelled audit finds its folder again and resumes."""
     name = f"{safe_name(plan.concept.name)}-{digest(identity_of(tested, base, plan))[:8]}"
-    first = Path(folder_paths.get_output_directory(), "cce", name)
+    first = audits_folder() / name
     folders = (first.with_name(f"{first.name}_{number}") if number > 1 else first for number in count(1))
     return next(folder for folder in folders if not (folder / OUTPUTS[-1]).exists())
 

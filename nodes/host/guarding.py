@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...cce_engine.errors import CCEError
 from ...cce_engine.guidance import Guard, SafeLatentDiffusion, SafetyRun, require_guard_acts
+from ..sockets import plain
 
 GUARD = "cce_guard"
 CONTROL_KEYS = ("control", "control_apply_to_uncond")
@@ -39,9 +40,7 @@ def guarded(model: Any, clip: Any, guard: Guard) -> Any:
 
 def _conditioning(clip: Any, text: str) -> Any:
     """Of the text as it stands, which is how the engine reads it: brackets are no emphasis."""
-    if "embedding:" in text:
-        raise CCEError("A guard's concept is plain text; it cannot use an embedding.")
-    tokens = clip.tokenize(text.replace("(", "\\(").replace(")", "\\)"))
+    tokens = clip.tokenize(plain(text).replace("(", "\\(").replace(")", "\\)"))
     if any(len(chunks) > 1 for chunks in tokens.values()):
         raise CCEError("A guard's concept must fit in the 75 tokens that the text encoder reads at once.")
     return clip.encode_from_tokens_scheduled(tokens)

@@ -1,20 +1,38 @@
 """IMAGE wires, float [n, height, width, channels] in [0, 1], to and from the engine's pictures."""
 
+import psutil
 import torch
 from torch import Tensor
 
 from ...cce_engine.errors import CCEError
-from ...cce_engine.pictures import Examples, resized
+from ...cce_engine.examples import Examples
+from ...cce_engine.pictures import resized
+from ..sockets import plain
 
 
 def to_host(pictures: Tensor) -> Tensor:
     return pictures.permute(0, 2, 3, 1).contiguous().float().div_(255)
 
 
+def examples_to_host(examples: Examples) -> Tensor:
+    shape = len(examples), *to_host(next(examples.batches(1))).shape[1:]
+    needed, free = 4 * torch.Size(shape).numel(), psutil.virtual_memory().available
+    if needed > free / 2:
+        raise CCEError(
+            f"An IMAGE wire holds all its pictures at once, and these {len(examples):,} would take "
+            f"{needed / 1e9:.0f} GB of the {free / 1e9:.0f} GB that are free. "
+            "Use fewer, a smaller size, or the cce command."
+        )
+    images = torch.empty(shape)
+    for image, picture in zip(images, examples.batches(1), strict=True):
+        image.copy_(to_host(picture)[0])
+    return images
+
+
 def examples_from(images: Tensor, captions: tuple[str, ...], side: int) -> Examples:
     if len(images) == 0:
         raise CCEError("The IMAGE input holds no pictures.")
-    return Examples(torch.cat([resized(_picture(image)[None], side) for image in images]), captions)
+    return Examples.of((resized(_picture(image)[None], side)[0] for image in images), tuple(map(plain, captions)))
 
 
 def _picture(image: Tensor) -> Tensor:

@@ -60,7 +60,8 @@ def picture_folders() -> Listing:
 
     root = Path(folder_paths.get_input_directory())
     folders = (Path(folder) for folder, _, files in os.walk(root, followlinks=True) if files)
-    return dict(sorted((path.relative_to(root).as_posix(), path) for path in folders if path != root))
+    found = dict(sorted((path.relative_to(root).as_posix(), path) for path in folders if path != root))
+    return found | {name: path for name, path in lab.BUNDLED.items() if name == lab.ZEROS and name not in found}
 
 
 def prompt_lists() -> Listing:

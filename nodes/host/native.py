@@ -1,48 +1,37 @@
-"""A checkpoint as ComfyUI's own MODEL, CLIP and VAE.
+"""A checkpoint as ComfyUI's own MODEL and VAE.
 
 The stock loader knows only full-size architectures and passes over keys that do not match, so this one builds the
 host's networks from the checkpoint's own sizes and loads them strictly.
 """
 
 import math
-from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
-import comfy.latent_formats
 import comfy.model_base
 import comfy.model_management as memory
 import comfy.model_patcher
 import comfy.sd
-import comfy.sd1_clip
 import comfy.supported_models
-import comfy.supported_models_base
-import folder_paths
 import torch
 from torch import Tensor
-from transformers import CLIPTextConfig
 
 from ...cce_engine.errors import CCEError, some_of
-from ...cce_engine.models.architecture import LDM_TEXT, LDM_UNET, LDM_VAE
+from ...cce_engine.models.architecture import LDM_UNET, LDM_VAE
 from ...cce_engine.models.checkpoint import Checkpoint
+from ...cce_engine.models.families import SD1, SD2, SDXL
 from ...cce_engine.models.ldm import to_ldm
-from ...cce_engine.models.vocabulary import Vocabulary, load_tokenizer
+from ...cce_engine.models.stored_text import under
 from ...cce_engine.tensor_files import Weights
 
 SOURCE = "cce_source"  # the attachment that keeps a model's name and latent size on the wire
-
-
-@cache
-def host_tokenizer() -> Any:
-    return load_tokenizer(Path(comfy.sd1_clip.__file__).with_name("sd1_tokenizer"))
+HOST_FAMILIES = {comfy.supported_models.SD15: SD1, comfy.supported_models.SD20: SD2, comfy.supported_models.SDXL: SDXL}
 
 
 def _under(checkpoint: Checkpoint, prefix: str) -> Weights:
-    ldm = to_ldm(checkpoint.weights, checkpoint.architecture)
-    return {name.removeprefix(prefix): tensor for name, tensor in ldm.items() if name.startswith(prefix)}
+    return under(to_ldm(checkpoint.weights, checkpoint.architecture), prefix)
 
 
-def _fill(network: Any, weights: Weights, dtype: torch.dtype) -> None:
+def fill(network: Any, weights: Weights, dtype: torch.dtype) -> None:
     """Assigned, not copied in: under dynamic VRAM the host's layers start without any storage."""
     tensors = {name: tensor.read().to(dtype, copy=True) for name, tensor in weights.items()}
     missing, unexpected = network.load_state_dict(tensors, strict=False, assign=True)
@@ -60,7 +49,8 @@ def _require_groups_of_32(checkpoint: Checkpoint, network: str) -> dict[str, Any
 def _unet_config(checkpoint: Checkpoint) -> dict[str, Any]:
     config = _require_groups_of_32(checkpoint, "unet")
     widths, layers = config["block_out_channels"], config["layers_per_block"]
-    depths = [int(kind.startswith("CrossAttn")) for kind in config["down_block_types"]]
+    depths, deepest = checkpoint.architecture.depths, config["transformer_layers_per_block"]
+    added = config["projection_class_embeddings_input_dim"]
     return {
         "image_size": config["sample_size"],
         "in_channels": config["in_channels"],
@@ -70,65 +60,51 @@ def _unet_config(checkpoint: Checkpoint) -> dict[str, Any]:
         "num_res_blocks": [layers] * len(widths),
         "transformer_depth": [depth for depth in depths for _ in range(layers)],
         "transformer_depth_output": [depth for depth in depths for _ in range(layers + 1)],
-        "transformer_depth_middle": 1,
+        "transformer_depth_middle": deepest if isinstance(deepest, int) else deepest[-1],
         "context_dim": config["cross_attention_dim"],
         "use_linear_in_transformer": config["use_linear_projection"],
         "use_spatial_transformer": True,
         "use_temporal_attention": False,
-        "adm_in_channels": None,
+        "adm_in_channels": added,
+        "num_classes": "sequential" if added else None,
         "legacy": False,
     }
 
 
+def _heads(checkpoint: Checkpoint) -> dict[str, int]:
+    heads, widths = (
+        checkpoint.architecture.unet.get("attention_head_dim", 8),
+        checkpoint.architecture.unet["block_out_channels"],
+    )
+    if isinstance(heads, int):
+        return {"num_heads": heads, "num_head_channels": -1}
+    if len(head_widths := {width // count for width, count in zip(widths, heads, strict=True)}) > 1:
+        raise CCEError(
+            f"{checkpoint.name}'s attention heads differ in both number and width, which ComfyUI cannot build."
+        )
+    return {"num_heads": -1, "num_head_channels": head_widths.pop()}
+
+
 def native_model(checkpoint: Checkpoint, disable_dynamic: bool = True) -> Any:
     architecture, weights, device = checkpoint.architecture, _under(checkpoint, LDM_UNET), memory.get_torch_device()
-    config = comfy.supported_models.SD15(_unet_config(checkpoint))
-    config.unet_config["num_heads"] = architecture.unet.get("attention_head_dim", 8)  # the constructor forces 8
-    config.latent_format = comfy.latent_formats.SD15(architecture.vae.get("scaling_factor", 0.18215))
+    config = next(kind for kind, family in HOST_FAMILIES.items() if family == architecture.family)(
+        _unet_config(checkpoint)
+    )
+    config.unet_config |= _heads(checkpoint)  # the constructor forces its family's
+    config.latent_format.scale_factor = architecture.vae.get("scaling_factor", 0.18215)
     size = sum(math.prod(tensor.shape) for tensor in weights.values())
     dtype = torch.float32 if architecture.is_small else memory.unet_dtype(model_params=size)
     config.set_inference_dtype(dtype, memory.unet_manual_cast(dtype, device))
     kind = comfy.model_base.ModelType.V_PREDICTION if checkpoint.schedule.predicts_v else comfy.model_base.ModelType.EPS
-    model = comfy.model_base.BaseModel(config, model_type=kind)
+    model = (comfy.model_base.SDXL if architecture.family == SDXL else comfy.model_base.BaseModel)(
+        config, model_type=kind
+    )
     model.model_sampling.set_sigmas(((1 - checkpoint.schedule.alphas) / checkpoint.schedule.alphas).sqrt())
-    _fill(model.diffusion_model, weights, dtype)
+    fill(model.diffusion_model, weights, dtype)
     patcher = comfy.model_patcher.ModelPatcher(model, device, memory.unet_offload_device())
     patcher.set_attachments(SOURCE, {"name": checkpoint.name, "sample_size": architecture.unet["sample_size"]})
     patcher.cached_patcher_init = (native_model, (checkpoint,))  # how the host makes a second copy
     return patcher
-
-
-def native_clip(checkpoint: Checkpoint) -> Any:
-    config, tokenizer = CLIPTextConfig(**checkpoint.architecture.text_encoder).to_dict(), checkpoint.tokenizer
-    width, length = config["hidden_size"], config["max_position_embeddings"]
-    special = {"start": tokenizer.bos_token_id, "end": tokenizer.eos_token_id, "pad": tokenizer.pad_token_id}
-    encoder = partial(
-        comfy.sd1_clip.SDClipModel,
-        textmodel_json_config=config | {"eos_token_id": special["end"]},
-        max_length=length,
-        special_tokens=special,
-        return_projected_pooled=False,
-    )
-    options = {"dtype": torch.float32, "initial_device": torch.device("cpu")}
-    with Vocabulary.of(tokenizer).in_folder() as folder:
-        splitter = partial(
-            comfy.sd1_clip.SDTokenizer, str(folder), length, embedding_size=width, pad_token=special["pad"]
-        )
-        target = comfy.supported_models_base.ClipTarget(
-            partial(comfy.sd1_clip.SD1Tokenizer, tokenizer=splitter),
-            partial(_filled_encoder, checkpoint, encoder),
-        )
-        return comfy.sd.CLIP(target, folder_paths.get_folder_paths("embeddings"), model_options=options)
-
-
-def _filled_encoder(checkpoint: Checkpoint, encoder: Any, **options: Any) -> Any:
-    model = comfy.sd1_clip.SD1ClipModel(clip_model=encoder, **options)
-    transformer, weights = model.clip_l.transformer, _under(checkpoint, LDM_TEXT)
-    vocabulary, width = weights["embeddings.token_embedding.weight"].shape
-    transformer.set_input_embeddings(model.clip_l.operations.Embedding(vocabulary, width))  # the host fixes its size
-    _fill(transformer.text_model, weights, torch.float32)
-    transformer.text_projection.load_state_dict({"weight": torch.eye(width)}, assign=True)
-    return model.requires_grad_(False)
 
 
 def native_vae(checkpoint: Checkpoint) -> Any:

@@ -6,20 +6,18 @@ from typing import Any
 from torch import Tensor
 
 from ...cce_engine.errors import CCEError, some_of
-from ...cce_engine.models.architecture import LDM_TEXT, LDM_UNET
 from ...cce_engine.models.checkpoint import Checkpoint
-from ...cce_engine.models.erasures import read_erasure
-from ...cce_engine.models.ldm import ldm_names
+from ...cce_engine.models.erasures import Erasure, read_erasure
 from ...cce_engine.progress import Progress
 from .native import SOURCE
-from .wires import HOST_TEXT, HOST_UNET, wired_checkpoint
+from .wires import host_keys, wired_checkpoint
 
 APPLIED = "cce_erasures"
 
 
 def apply_erasure(
     model: Any, clip: Any, path: Path, strength: float, weights: str, progress: Progress
-) -> tuple[Any, Any, str]:
+) -> tuple[Any, Any, Erasure]:
     applied = model.get_attachment(APPLIED) or ()
     if path in applied:
         raise CCEError(f"{path.name} is already applied to this model.")
@@ -27,25 +25,24 @@ def apply_erasure(
     base = wired_checkpoint(model, clip, None, patched=False)
     erasure = read_erasure(path, base, weights, progress)
     name = erasure.applied_to(base).name
-    model, clip, names = model.clone(), clip.clone(), ldm_names(base.architecture)
-    for patcher, ldm_prefix, host_prefix in ((model, LDM_UNET, HOST_UNET), (clip.patcher, LDM_TEXT, HOST_TEXT)):
+    model, clip, keys = model.clone(), clip.clone(), host_keys(base.architecture)
+    for patcher, network in ((model, "unet"), (clip.patcher, "text_encoder")):
         patches = {}
-        for ours in (ours for ours in erasure.weights if names[ours].startswith(ldm_prefix)):
-            key, erased = host_prefix + names[ours].removeprefix(ldm_prefix), erasure.weights[ours].read()
+        for ours in (ours for ours in erasure.weights if ours.startswith(network)):
+            key, erased = keys[ours], erasure.weights[ours].read()
             if strength == 1 and key not in patcher.patches:
                 patches[key] = ("set", (erased.clone(),))  # exact, where adding a difference back would round
             else:
                 patches[key] = ("diff", (erased.float() - base.weights[ours].read(),))
         _add(patcher, patches, strength)
     model.set_attachments(APPLIED, (*applied, path))
-    return _named(model, name), clip, erasure.summary()
+    return _named(model, name), clip, erasure
 
 
 def with_unet_weights(model: Any, wired: Checkpoint, tensors: dict[str, Tensor], name: str) -> Any:
     """For weights that were trained from the wire's own, and so hold its earlier patches already."""
-    model, names = model.clone(), ldm_names(wired.architecture)
-    keys = {key: HOST_UNET + names[f"unet.{key}"].removeprefix(LDM_UNET) for key in tensors}
-    _add(model, {keys[key]: ("set", (tensor,)) for key, tensor in tensors.items()}, 1.0)
+    model, keys = model.clone(), host_keys(wired.architecture)
+    _add(model, {keys[f"unet.{key}"]: ("set", (tensor,)) for key, tensor in tensors.items()}, 1.0)
     return _named(model, f"{wired.name} + {name}")
 
 

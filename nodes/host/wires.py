@@ -7,24 +7,26 @@ from typing import Any
 import comfy.lora
 import comfy.model_management as memory
 import comfy.model_sampling as sampling
-import comfy.supported_models
 import torch
 from torch import Tensor
 
 from ...cce_engine.errors import CCEError
 from ...cce_engine.guidance import Guard
-from ...cce_engine.models.architecture import LDM_TEXT, LDM_UNET, LDM_VAE, derive_architecture
-from ...cce_engine.models.checkpoint import Checkpoint, weights_from_ldm
-from ...cce_engine.models.families import require_supported, unsupported
+from ...cce_engine.models.architecture import LDM_TEXTS, LDM_UNET, LDM_VAE, Architecture, derive_architecture
+from ...cce_engine.models.checkpoint import SD2_V_SAMPLE_SIZE, Checkpoint, weights_from_ldm
+from ...cce_engine.models.families import SD2, SDXL, require_supported, unsupported
+from ...cce_engine.models.ldm import ldm_names
 from ...cce_engine.models.model import Builder
 from ...cce_engine.models.schedule import Schedule
+from ...cce_engine.models.stored_text import PROJECTION
 from ...cce_engine.progress import Progress
 from ...cce_engine.tensor_files import LazyTensor, Weights
 from .guarding import GUARD
-from .native import SOURCE
+from .native import HOST_FAMILIES, SOURCE
 
 HOST_UNET = "diffusion_model."
-HOST_TEXT = "clip_l.transformer.text_model."
+HOST_TEXT = "transformer.text_model."
+HOST_PROJECTION = f"clip_g.transformer.{PROJECTION}"
 CARRIED_OBJECTS = ("model_sampling", "manual_cast_dtype")
 HARMLESS_OPTIONS = ("transformer_options", "disable_cfg1_optimization", "to_load_options")
 
@@ -43,37 +45,66 @@ def read_wires(model: Any, clip: Any, vae: Any) -> tuple[Checkpoint, Guard | Non
             f"The wires carry patches that are not weights ({', '.join(patches)}), so CCE would test another model "
             "than the one you wired. Connect it before the nodes that add them."
         )
-    return replace(_with_clip_skip(checkpoint, clip.layer_idx), schedule=_schedule(model)), model.get_attachment(GUARD)
+    return replace(checkpoint, schedule=_schedule(model)), model.get_attachment(GUARD)
 
 
 def wired_checkpoint(model: Any, clip: Any, vae: Any, patched: bool) -> Checkpoint:
+    """Unless `patched`, as it was loaded: without weight patches or clip skip."""
     config, source = model.model.model_config, model.get_attachment(SOURCE) or {}
-    if not isinstance(config, comfy.supported_models.SD15):
+    if type(config) not in HOST_FAMILIES:
         raise unsupported("The wired MODEL", type(config).__name__)
-    if type(clip.cond_stage_model).__name__ != "SD1ClipModel":
-        raise unsupported("The wired CLIP", type(clip.cond_stage_model).__name__)
-    ldm = _weights(model, HOST_UNET, LDM_UNET, patched) | _weights(clip.patcher, HOST_TEXT, LDM_TEXT, patched)
-    require_supported("The wired MODEL", ldm)
-    if vae is not None:
-        ldm |= _vae_weights(vae)
-    architecture = derive_architecture(ldm)
-    architecture.unet.update(
-        attention_head_dim=config.unet_config["num_heads"], sample_size=source.get("sample_size", 64)
-    )
-    layers = clip.cond_stage_model.clip_l.transformer.text_model.encoder.layers
-    architecture.text_encoder.update(
-        num_attention_heads=layers[0].self_attn.heads, hidden_act=_activation(layers[0].mlp)
-    )
-    if vae is not None:
-        architecture.vae.update(scaling_factor=model.model.latent_format.scale_factor)
-    widths = architecture.unet["cross_attention_dim"], architecture.text_encoder["hidden_size"]
-    if widths[0] != widths[1]:
+    family = HOST_FAMILIES[type(config)]
+    encoders = dict(clip.cond_stage_model.named_children())
+    if list(encoders) != [encoder.key for encoder in family.encoders]:
         raise CCEError(
-            f"MODEL reads text {widths[0]} wide, but CLIP writes it {widths[1]} wide: they do not belong together."
+            f"MODEL is {family.name}, but CLIP is {type(clip.cond_stage_model).__name__}: they do not belong together."
         )
-    name = source.get("name", "the wired model")
-    tokenizer, schedule = clip.tokenizer.clip_l.tokenizer, Schedule(torch.ones(1))
-    return Checkpoint(name, architecture, weights_from_ldm(name, ldm, architecture), tokenizer, schedule)
+    ldm = _weights(model, HOST_UNET, LDM_UNET, patched)
+    require_supported("The wired MODEL", ldm)
+    for encoder in family.encoders:
+        ldm |= _weights(clip.patcher, f"{encoder.key}.{HOST_TEXT}", LDM_TEXTS[encoder.network], patched)
+    if family == SDXL:
+        ldm |= _weights(clip.patcher, HOST_PROJECTION, LDM_TEXTS["text_encoder_2"] + PROJECTION, patched)
+    ldm |= {} if vae is None else _vae_weights(vae)
+    architecture = _architecture(ldm, model, list(encoders.values()))
+    first, name = family.encoders[0].key, source.get("name", "the wired model")
+    weights, tokenizer = weights_from_ldm(name, ldm, architecture), getattr(clip.tokenizer, first).tokenizer
+    layer = clip.layer_idx if patched and clip.layer_idx is not None else encoders[first].options_default[1]
+    return _with_clip_skip(Checkpoint(name, architecture, weights, tokenizer, Schedule(torch.ones(1))), layer)
+
+
+def _architecture(ldm: Weights, model: Any, encoders: list[Any]) -> Architecture:
+    """What the weights cannot tell is read from the host's own networks."""
+    architecture, config = derive_architecture(ldm), model.model.model_config.unet_config
+    heads, widths = config["num_heads"], architecture.unet["block_out_channels"]
+    architecture.unet["attention_head_dim"] = (
+        heads if heads > 0 else [width // config["num_head_channels"] for width in widths]
+    )
+    if source := model.get_attachment(SOURCE):
+        architecture.unet["sample_size"] = source.get("sample_size", architecture.unet["sample_size"])
+    elif architecture.family == SD2 and model.model.model_type.name == "V_PREDICTION":
+        architecture.unet["sample_size"] = SD2_V_SAMPLE_SIZE
+    for text, encoder in zip((architecture.text_encoder, architecture.text_encoder_2), encoders, strict=False):
+        layer = encoder.transformer.text_model.encoder.layers[0]
+        text.update(num_attention_heads=layer.self_attn.heads, hidden_act=_activation(layer.mlp))
+    if architecture.vae:
+        architecture.vae.update(scaling_factor=model.model.latent_format.scale_factor)
+    read, written = architecture.unet["cross_attention_dim"], sum(architecture.text_widths)
+    if read != written:
+        raise CCEError(f"MODEL reads text {read} wide, but CLIP writes it {written} wide: they do not belong together.")
+    return replace(architecture, padding=[encoder.special_tokens["pad"] for encoder in encoders])
+
+
+def host_keys(architecture: Architecture) -> dict[str, str]:
+    """The key under which the host patches each of the engine's UNet and text encoder weights."""
+    names = ldm_names(architecture)
+    keys = {name: HOST_UNET + ldm.removeprefix(LDM_UNET) for name, ldm in names.items() if ldm.startswith(LDM_UNET)}
+    for encoder in architecture.family.encoders:
+        for key in (name.split(".", 1)[1] for name in names if name.startswith(f"{encoder.network}.")):
+            keys[f"{encoder.network}.{key}"] = (
+                HOST_PROJECTION if key == PROJECTION else f"{encoder.key}.{HOST_TEXT}{key}"
+            )
+    return keys
 
 
 def _activation(mlp: Any) -> str:
@@ -127,6 +158,12 @@ def _schedule(model: Any) -> Schedule:
 def _with_clip_skip(checkpoint: Checkpoint, layer: int | None) -> Checkpoint:
     """Stopping at an earlier layer and then normalising is the same as having fewer layers."""
     config = checkpoint.architecture.text_encoder
+    if checkpoint.architecture.family == SDXL and layer is not None:  # it does not normalise, and pools the last layer
+        if abs(layer) > config["num_hidden_layers"]:
+            raise CCEError(
+                f"Clip skip {layer} goes past the {config['num_hidden_layers']} layers of the first text encoder."
+            )
+        return replace(checkpoint, architecture=replace(checkpoint.architecture, text_layer=layer))
     if layer is None or abs(layer) > config["num_hidden_layers"]:
         return checkpoint
     kept = config | {"num_hidden_layers": layer % config["num_hidden_layers"] + 1}

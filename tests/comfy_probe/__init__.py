@@ -62,16 +62,32 @@ def both_predictions(model, clip, vae, noisy, text):
     """The noise at timestep 600, by the host and by the engine's copy of the same wires."""
     import comfy.model_management
 
-    states = clip.encode(text)
+    ((states, extras),) = clip.encode_from_tokens_scheduled(clip.tokenize(text))
+    sizes = model.model.encode_adm(width=8 * noisy.shape[3], height=8 * noisy.shape[2], **extras)
     comfy.model_management.load_models_gpu([model])
     sigma = model.get_model_object("model_sampling").sigmas[600:601]
     scaled = noisy * (1 + sigma**2).sqrt()
-    host = (scaled - model.model.apply_model(scaled, sigma, c_crossattn=states)) / sigma
+    host = (scaled - model.model.apply_model(scaled, sigma, c_crossattn=states, y=sizes)) / sigma
     with torch.inference_mode(False), torch.no_grad():
         checkpoint, _ = pack("nodes.host.wires").read_wires(model, clip, vae)
         engine = pack("cce_engine.models.model").Builder("cpu", "fp32").build(checkpoint)
         ours = engine.predict_noise(noisy, torch.tensor([600]), engine.text.encode([text]))
     return {"host": host, "engine": ours, "fingerprint": engine.fingerprint}
+
+
+@probe(returns=("CLIP",), clip="CLIP")
+def unchecked(clip):
+    """With the host's own tokenizer, as a stock loader gives it."""
+    clip = clip.clone()
+    clip.tokenizer = clip.tokenizer.unchecked
+    return clip
+
+
+@probe(nonce="STRING")
+def tensors(nonce):
+    """How many tensors are alive."""
+    gc.collect()
+    return sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects())
 
 
 @probe(nonce="STRING")
