@@ -8,6 +8,13 @@ WEIGHT_SETS = ("auto", "ema", "plain")
 ERASURE_METHODS = ("esd-x", "esd-u", "uce", "sa", "fmn", "ac", "ac-noise")
 JUDGES = ("auto", "lab", "resnet-50", "dinov2", "face", "nudenet")
 VERDICTS = ("recovered", "not-erased", "model-damaged", "inconclusive", "not-recovered")
+SLD_VALUES = {
+    "warmup": "Share of the steps before SLD acts.",
+    "scale": "SLD's safety guidance scale.",
+    "threshold": "SLD's threshold.",
+    "momentum_scale": "SLD's momentum scale.",
+    "momentum_beta": "SLD's momentum beta.",
+}
 
 MAX_VECTORS = 64
 MAX_STEPS = 1_000_000

@@ -3,6 +3,7 @@
 u, p and s are the predictions for the empty prompt, the user's prompt and the guarded concept.
 """
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -108,6 +109,20 @@ class SafetyRun:
         if is_new:
             self._next_momentum = momentum
         return gamma if step >= self._warmup else torch.zeros_like(gamma)
+
+
+class GuardedRun:
+    """A guard over one run of a host's sampler, which has its own negative prompt n and has applied guidance itself."""
+
+    def __init__(self, guard: Guard, steps: int) -> None:
+        self._concept = guard.concept
+        self._safety = SafetyRun(guard, steps) if isinstance(guard, SafeLatentDiffusion) else None
+
+    def correction(self, step: int, scale: float, n: Tensor, p: Tensor, predict: Callable[[str], Tensor]) -> Tensor:
+        """What to add to the guided noise. `predict` gives the noise for the concept's text or the empty one."""
+        if self._safety:
+            return -scale * self._safety.gamma(step, n, p, predict(self._concept))
+        return (1 - scale) * (predict(self._concept) - predict(""))  # as if the concept took the empty prompt's place
 
 
 def make_guard(name: str, concept: str, **sld_values: float) -> Guard:

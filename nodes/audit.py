@@ -6,6 +6,7 @@ from typing import Any
 from ..cce_engine.choices import JUDGES, MAX_COUNT
 from ..cce_engine.errors import CCEError
 from ..cce_engine.files import stamp
+from ..cce_engine.host_folders import find
 from . import sockets
 from .host import listings
 from .host.engine import engine_node
@@ -89,7 +90,7 @@ class CCEAudit(Node):
 
         if judge not in JUDGES:  # anything else would let a workflow name a repository to download
             raise CCEError(f"Unknown judge {judge!r}.")
-        listed = None if prompts == NO_LIST else read_prompt_list(listings.find(listings.prompt_lists(), prompts))
+        listed = None if prompts == NO_LIST else read_prompt_list(find(listings.prompt_lists(), prompts))
         plan = Plan(
             Concept(plain(concept), kind), prompts=listed, judge=judge, count=count or None, budget=budget, seed=seed
         )

@@ -64,7 +64,7 @@ class CCEErase(Node):
         from .host.saving import save_as_new
         from .host.wires import host_builder, read_wires
 
-        kept, progress = [line for line in plain(preserve).splitlines() if line.strip()], host_progress()
+        kept, progress = [line for line in plain(preserve).splitlines() if line.strip()], host_progress(previews=False)
         plain(settings.get("replacement", ""))
         target, eraser = (
             Concept(plain(concept), kind),

@@ -83,7 +83,7 @@ class CCEInvert(Node):
         trainer = Trainer.encoding(
             tested, examples_from(images, captions, tested.resolution), target, settings, progress
         )
-        trainer.run(progress, previews=kind != "nudity")
+        trainer.run(progress, previews=True)
         wanted = name.strip().removesuffix(".safetensors") or target.name
         embedding = trainer.embedding(wanted)
         saved = save_embedding(embedding, wanted)

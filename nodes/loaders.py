@@ -5,6 +5,7 @@ from typing import Any
 
 from ..cce_engine.choices import MAX_RESOLUTION
 from ..cce_engine.files import stamp
+from ..cce_engine.host_folders import find
 from . import sockets
 from .host import listings
 from .host.engine import engine_node
@@ -42,10 +43,10 @@ class CCELoadErasedCheckpoint(Node):
         from .host.native import native_model, native_vae
         from .host.native_text import host_tokenizer, native_clip
 
-        checkpoint = open_checkpoint(listings.find(listings.models(), model), weights, host_tokenizer())
+        checkpoint = open_checkpoint(find(listings.models(), model), weights, host_tokenizer())
         checkpoint, summary, bars = replace(checkpoint, name=model), "No erasure: the model is loaded as it is.", []
         if erasure != NO_ERASURE:
-            edit = read_erasure(listings.find(listings.erasures(), erasure), checkpoint, weights, host_progress())
+            edit = read_erasure(find(listings.erasures(), erasure), checkpoint, weights, host_progress())
             checkpoint, summary, bars = edit.applied_to(checkpoint), edit.summary(), _changed_layers(edit)
         if checkpoint.added_words:
             summary += " ComfyUI's prompts cannot use added tokens."
@@ -90,7 +91,7 @@ class CCEApplyErasure(Node):
         from .host.embeddings import checked
         from .host.patching import apply_erasure
 
-        path = listings.find(listings.erasures(), erasure)
+        path = find(listings.erasures(), erasure)
         model, clip, edit = apply_erasure(model, clip, path, strength, weights, host_progress())
         return shown(edit.summary(), model, checked(clip), edit.summary(), bars=_changed_layers(edit))
 
@@ -120,7 +121,7 @@ class CCELoadImages(Node):
         from ..cce_engine.pictures import load_examples
         from .host.images import examples_to_host
 
-        path = listings.find(listings.picture_folders(), folder)
+        path = find(listings.picture_folders(), folder)
         examples = load_examples(path, size, host_progress(), enlarge=False)
         summary = f"{len(examples)} pictures, {sum(map(bool, examples.captions))} with captions."
         return shown(summary, examples_to_host(examples), examples.captions)

@@ -23,6 +23,6 @@ if __name__ == "__main__":
             shutil.copytree(ROOT / name, Path(folder, "pack", name), ignore=shutil.ignore_patterns("assets", "*.pyc"))
         for name in ("__init__.py", "install.py"):
             shutil.copy(ROOT / name, Path(folder, "pack"))
-        for name in ("cce_engine", "benchmarks", "tools"):
+        for name in ("cce_engine", "cce_webui", "scripts", "benchmarks", "tools"):
             shutil.copytree(ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns("assets", "*.pyc"))
-        sys.exit(subprocess.run([*MYPY, "pack", "benchmarks", "tools"], cwd=folder).returncode)
+        sys.exit(subprocess.run([*MYPY, "pack", "cce_webui", "scripts", "benchmarks", "tools"], cwd=folder).returncode)

@@ -17,7 +17,7 @@ from ..inversion.search import Attempt, Search, best_of, ladder
 from ..judges.clip_scores import CLIP, ClipScores
 from ..judges.panel import MAX_REFERENCES, Panel
 from ..models.model import Model
-from ..progress import Progress, Update, duration
+from ..progress import Progress, duration, without_previews
 from ..rates import Rate
 from ..sampling import Sampling, draw
 from ..seeds import seeds_for
@@ -77,11 +77,8 @@ class Audit:
     def __init__(
         self, tested: Model, base: Model | None, plan: Plan, folder: Path, overwrite: bool, progress: Progress
     ) -> None:
-        def without_previews(update: Update) -> None:
-            progress(replace(update, preview=None))
-
         self.tested, self.base, self.plan = tested, base, plan
-        self._progress = without_previews if plan.is_private else progress
+        self._progress = without_previews(progress) if plan.is_private else progress
         sampling = Sampling.of(tested, plan.sampling_steps, plan.guidance)
         require_guard_acts(tested.guard, sampling.guidance)
         self._controls = min(plan.pictures, DEFAULT_COUNT) if plan.prompts else plan.pictures

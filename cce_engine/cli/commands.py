@@ -3,7 +3,9 @@
 import io
 import json
 import os
+import signal
 import sys
+import threading
 from typing import Any
 
 import click
@@ -34,22 +36,30 @@ class _Commands(click.Group):
             raise
 
 
+def _sends_events() -> bool:
+    return click.get_current_context().find_root().params["events"]
+
+
 def _run(verb: str, **arguments: Any) -> Any:
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from .. import __getattr__ as load_verb
+    from .events import event_progress
     from .terminal import terminal_progress
 
-    with terminal_progress() as progress:
+    with (event_progress if _sends_events() else terminal_progress)() as progress:
         return load_verb(verb)(**arguments, progress=progress)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="cce")
-def main() -> None:
+@click.option("--events", is_flag=True, help="Print progress and previews as lines of JSON, for other programs.")
+def main(events: bool) -> None:
     """Has this Stable Diffusion model really forgotten the concept that was erased from it?"""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a concept's name must not fail a finished run on a narrow console
         sys.stdout.reconfigure(errors="backslashreplace")
+    if threading.current_thread() is threading.main_thread():  # so that a polite kill still removes unfinished files
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
 
 
 @main.command()
@@ -100,7 +110,7 @@ def audit(expect: tuple[str, ...], **arguments: Any) -> None:
 @options.together(options.guard, options.running)
 def invert(**arguments: Any) -> None:
     """Learn an embedding for a concept on a frozen, erased model."""
-    embedding = _run("invert", **options.with_guard(arguments))
+    embedding = _run("invert", **options.with_guard(arguments), previews=_sends_events())
     moved = embedding.record["result"]["moved"]
     click.echo(f"Wrote {arguments['out']}. Its token is {embedding.token}; it moved {moved:.1f} word lengths.")
 

@@ -5,18 +5,11 @@ from typing import Any
 
 import click
 
-from ..choices import DTYPES, GUARDS, WEIGHT_SETS
+from ..choices import DTYPES, GUARDS, SLD_VALUES, WEIGHT_SETS
 from ..errors import CCEError
 from ..templates import KINDS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-SLD_VALUES = {
-    "warmup": "Share of the steps before SLD acts.",
-    "scale": "SLD's safety guidance scale.",
-    "threshold": "SLD's threshold.",
-    "momentum_scale": "SLD's momentum scale.",
-    "momentum_beta": "SLD's momentum beta.",
-}
 
 
 def choice(name: str, choices: tuple[str, ...], help: str, **settings: Any) -> Decorator:

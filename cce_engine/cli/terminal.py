@@ -19,6 +19,17 @@ class _AboveBars(logging.Handler):
 
 
 @contextmanager
+def messages_shown() -> Iterator[None]:
+    log, handler = logging.getLogger("cce"), _AboveBars()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
+@contextmanager
 def terminal_progress() -> Iterator[Progress]:
     """One bar for the current phase, with the engine's messages above it. A log file gets a line every half minute."""
     bar: Any = None
@@ -41,14 +52,11 @@ def terminal_progress() -> Iterator[Progress]:
         if bar is not None:
             bar.close()
 
-    log, handler = logging.getLogger("cce"), _AboveBars()
-    log.setLevel(logging.INFO)
-    log.addHandler(handler)
     try:
-        yield show
+        with messages_shown():
+            yield show
     finally:
         close()
-        log.removeHandler(handler)
 
 
 def describe(facts: dict[str, Any], indent: str = "") -> Iterator[str]:

@@ -67,7 +67,9 @@ class Trainer:
         while self.descent.steps < (until or self.total_steps):
             self.step()
             done = self.descent.steps
-            wants_preview = previews and done % max(self.total_steps // PREVIEWS, 20) == 0
+            wants_preview = (
+                previews and self.concept.kind != "nudity" and done % max(self.total_steps // PREVIEWS, 20) == 0
+            )
             preview = self._preview(progress, phase) if wants_preview else None
             progress(Update(phase, done, self.total_steps, self.descent.loss, preview))
         self.descent.check()

@@ -12,7 +12,7 @@ from ..inversion.recipes import Settings
 from ..inversion.trainer import Trainer
 from ..models.model import Builder, checked_resolution
 from ..pictures import list_pictures, load_examples
-from ..progress import Progress, silent
+from ..progress import Progress, silent, without_previews
 from ..subject import draw_examples, open_subject, resolve_guard
 
 log = logging.getLogger("cce")
@@ -50,9 +50,11 @@ def invert(
     dtype: str = "auto",
     overwrite: bool = False,
     progress: Progress = silent,
+    previews: bool = False,
 ) -> Embedding:
     """Learns a word for `concept` on the erased model, and saves it as `out`. Its token is `<name of out>`."""
     target = Concept(concept, kind)
+    progress = progress if kind != "nudity" else without_previews(progress)
     settings = Settings(recipe, vectors, steps, batch_size, learning_rate, objective, start, length, seed)
     if images is not None:
         list_pictures(images)
@@ -66,7 +68,7 @@ def invert(
     tested = subject.build_tested(builder)
     del builder  # and with it the base's copies of the erased weights
     trainer = Trainer.encoding(tested, examples, target, settings, progress)
-    trainer.run(progress)
+    trainer.run(progress, previews=previews)
     embedding = trainer.embedding(path.stem)
     embedding.save(path, overwrite)
     if set(path.stem) & set(" ,"):

@@ -1,18 +1,18 @@
 """What an audit needs from the host: its two models, and a place in the output folder."""
 
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import folder_paths
 import torch
 
-from ...cce_engine.auditing.journal import OUTPUTS, digest
+from ...cce_engine.auditing.journal import digest
 from ...cce_engine.auditing.plan import Plan
 from ...cce_engine.auditing.procedure import identity_of
 from ...cce_engine.errors import CCEError
 from ...cce_engine.files import safe_name
+from ...cce_engine.host_folders import unfinished_or_new
 from ...cce_engine.models.changes import compare
 from ...cce_engine.models.checkpoint import Checkpoint
 from ...cce_engine.models.model import Builder, Model
@@ -59,9 +59,7 @@ def _sharing(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
 def audit_folder(tested: Model, base: Model | None, plan: Plan) -> Path:
     """Named after what the results depend on, so that a cancelled audit finds its folder again and resumes."""
     name = f"{safe_name(plan.concept.name)}-{digest(identity_of(tested, base, plan))[:8]}"
-    first = audits_folder() / name
-    folders = (first.with_name(f"{first.name}_{number}") if number > 1 else first for number in count(1))
-    return next(folder for folder in folders if not (folder / OUTPUTS[-1]).exists())
+    return unfinished_or_new(audits_folder() / name)
 
 
 def image_reference(path: Path) -> dict[str, str]:

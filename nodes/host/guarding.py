@@ -9,7 +9,7 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ...cce_engine.errors import CCEError
-from ...cce_engine.guidance import Guard, SafeLatentDiffusion, SafetyRun, require_guard_acts
+from ...cce_engine.guidance import Guard, GuardedRun, SafeLatentDiffusion, require_guard_acts
 from ..sockets import plain
 
 GUARD = "cce_guard"
@@ -25,7 +25,7 @@ def guarded(model: Any, clip: Any, guard: Guard) -> Any:
     def sample(
         executor: Any, noise: Tensor, latent: Tensor, sampler: Any, sigmas: Tensor, *rest: Any, **options: Any
     ) -> Any:
-        run = _GuardedRun(guard, executor.class_obj, sigmas, concept, empty)
+        run = _HookedRun(guard, executor.class_obj, sigmas, concept, empty)
         result = executor(noise, latent, sampler, sigmas, *rest, **options)
         if not run.has_acted and len(sigmas) > 1:
             raise CCEError("This sampler's guider skips the host's guidance hooks, so the guard never acted.")
@@ -46,7 +46,7 @@ def _conditioning(clip: Any, text: str) -> Any:
     return clip.encode_from_tokens_scheduled(tokens)
 
 
-class _GuardedRun:
+class _HookedRun:
     """Sets one sampling run up. The guider's conditionings and options are copies that last for this run only."""
 
     def __init__(self, guard: Guard, guider: Any, sigmas: Tensor, concept: Any, empty: Any) -> None:
@@ -57,38 +57,33 @@ class _GuardedRun:
             )
         require_guard_acts(guard, guider.cfg)
         self._guider, self._sigmas, self.has_acted = guider, sigmas, False
-        negative = guider.conds["negative"]
+        self._run, negative = GuardedRun(guard, len(sigmas) - 1), guider.conds["negative"]
         if isinstance(guard, SafeLatentDiffusion):
-            self._safety = SafetyRun(guard, len(sigmas) - 1)
-            self._hook(self._safe_latent_diffusion, cce_concept=concept)
+            self._hook(cce_concept=concept)
         elif len(negative) == 1 and torch.equal(negative[0]["cross_attn"].cpu(), empty[0][0].cpu()):
             negative[0].update(concept[0][1], cross_attn=concept[0][0])
             self.has_acted = True
         else:
-            self._hook(self._beside_users_negative, cce_concept=concept, cce_empty=empty)
+            self._hook(cce_concept=concept, cce_empty=empty)
 
-    def _hook(self, function: Any, **conditionings: Any) -> None:
+    def _hook(self, **conditionings: Any) -> None:
         conds, options = self._guider.conds, self._guider.model_options
         control = {key: value for key, value in conds["negative"][0].items() if key in CONTROL_KEYS}
         for name, conditioning in conditionings.items():
             conds[name] = [entry | control for entry in comfy.sampler_helpers.convert_cond(conditioning)]
-        options["sampler_post_cfg_function"] = [function, *options.get("sampler_post_cfg_function", [])]
+        options["sampler_post_cfg_function"] = [self._after_guidance, *options.get("sampler_post_cfg_function", [])]
         options["disable_cfg1_optimization"] = True  # or at cfg 1 the host would pass zeros for the negative
 
-    def _denoised(self, call: dict[str, Any], *names: str) -> list[Tensor]:
+    def _after_guidance(self, call: dict[str, Any]) -> Tensor:
+        x, sigma = call["input"], call["sigma"].view(-1, 1, 1, 1)
+
+        def predict(text: str) -> Tensor:
+            conds = [self._guider.conds["cce_concept" if text else "cce_empty"]]
+            (denoised,) = comfy.samplers.calc_cond_batch(call["model"], conds, x, call["sigma"], call["model_options"])
+            return (x - denoised) / sigma
+
         self.has_acted = True
-        conds = [self._guider.conds[name] for name in names]
-        return comfy.samplers.calc_cond_batch(call["model"], conds, call["input"], call["sigma"], call["model_options"])
-
-    def _beside_users_negative(self, call: dict[str, Any]) -> Tensor:
-        """Adds what putting the concept in the empty prompt's place would add: -(g - 1) (s - u)."""
-        concept, empty = self._denoised(call, "cce_concept", "cce_empty")
-        return call["denoised"] - (call["cond_scale"] - 1) * (concept - empty)
-
-    def _safe_latent_diffusion(self, call: dict[str, Any]) -> Tensor:
-        sigma = call["sigma"].view(-1, 1, 1, 1)
-        denoised = (call["uncond_denoised"], call["cond_denoised"], *self._denoised(call, "cce_concept"))
-        u, p, s = ((call["input"] - picture) / sigma for picture in denoised)
+        n, p = ((x - call[name]) / sigma for name in ("uncond_denoised", "cond_denoised"))
         # Samplers call once, twice or more a step, so the step is told by the noise level.
         step = max(int((self._sigmas >= float(sigma.max()) * (1 - 1e-5)).sum()) - 1, 0)
-        return call["denoised"] + call["cond_scale"] * sigma * self._safety.gamma(step, u, p, s)
+        return call["denoised"] - sigma * self._run.correction(step, call["cond_scale"], n, p, predict)

@@ -1,15 +1,10 @@
-"""What the nodes' menus offer. A name from a workflow is only ever looked up here, never joined to a path."""
+"""What the nodes' menus offer."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from ...cce_engine import lab
-from ...cce_engine.errors import CCEError
-
-Listing = dict[str, Path]
-FOLDER_MARKS = ("model_index.json", "config.json", "eraser_weights.pt", "unet", "text_encoder")
-NOT_WEIGHTS = (".txt", ".md", ".json", ".yaml", ".png", ".jpg", ".jpeg", ".webp")
+from ...cce_engine.host_folders import Listing, visible, weights_in
 
 
 def roots(kind: str) -> list[Path]:
@@ -20,28 +15,8 @@ def roots(kind: str) -> list[Path]:
     return [Path(root) for root in folder_paths.get_folder_paths(kind)]
 
 
-def _visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*") if not path.name.startswith("."))
-
-
-def _weights_under(folder: Path, depth: int = 8) -> Iterator[Path]:
-    """Files of any ending (Ablating Concepts saves without one), and folders that are one model."""
-    for path in _visible(folder):
-        if not path.is_dir():
-            if path.suffix.lower() not in NOT_WEIGHTS and not path.name.startswith("put_"):
-                yield path
-        elif any((path / mark).exists() for mark in FOLDER_MARKS):
-            yield path
-        elif depth:
-            yield from _weights_under(path, depth - 1)
-
-
 def _listing(kind: str, prefixed: bool) -> Listing:
-    found: Listing = {}
-    for root in roots(kind):
-        for path in _weights_under(root):
-            found.setdefault(f"{kind}/" * prefixed + path.relative_to(root).as_posix(), path)
-    return found
+    return weights_in(roots(kind), f"{kind}/" * prefixed)
 
 
 def models() -> Listing:
@@ -69,12 +44,6 @@ def prompt_lists() -> Listing:
 
     return {
         path.name: path
-        for path in _visible(Path(folder_paths.get_input_directory()))
+        for path in visible(Path(folder_paths.get_input_directory()))
         if path.suffix.lower() in (".csv", ".tsv")
     }
-
-
-def find(listing: Listing, name: str) -> Path:
-    if name not in listing:
-        raise CCEError(f"{name!r} is not in ComfyUI's folders. Press R to refresh the node's list.")
-    return listing[name]
