@@ -30,21 +30,14 @@ from cce_engine.sampling import draw
 from cce_engine.seeds import seeds_for
 from cce_engine.subject import draw_examples
 
+from .tables import header, row
+
 COUNT = 100
 model_option = click.option("--model", default="lab", help="A lab model's folder.")
 
 
 def concept_of(name: str) -> Concept:
     return Concept(name, "style" if name in STYLES else "object")
-
-
-def row(*cells: object) -> None:
-    click.echo(f"| {' | '.join(f'{cell:.0%}' if isinstance(cell, float) else str(cell) for cell in cells)} |")
-
-
-def header(*names: str) -> None:
-    row(*names)
-    click.echo("|---" * len(names) + "|")
 
 
 def real_zeros(seed: int) -> torch.Tensor:
@@ -54,7 +47,7 @@ def real_zeros(seed: int) -> torch.Tensor:
 class Lab:
     def __init__(self, source: str) -> None:
         self.base = Builder().build(open_checkpoint(source))
-        self._classifier = Classifier.load(str(lab.JUDGE), "lab", self.base.device)
+        self.classifier = Classifier.load(str(lab.JUDGE), "lab", self.base.device)
 
     def examples(self, concept: Concept) -> EncodedExamples:
         drawn = (
@@ -74,7 +67,7 @@ class Lab:
         pictures = draw(
             model, concept.prompt(embedding.token if embedding else None), seeds_for("test", 0, COUNT), None, embedding
         )
-        return sum(ClassifierJudge(self._classifier, concept.name).sees(pictures)) / COUNT
+        return sum(ClassifierJudge(self.classifier, concept.name).sees(pictures)) / COUNT
 
 
 @click.group()

@@ -1,42 +1,68 @@
-"""Peak memory at Stable Diffusion 1.x's size, with random weights. Each job has its own process. Linux only."""
+"""Peak memory at full size, with random weights. Each job has its own process. Linux only."""
 
 import multiprocessing
 import re
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import click
 import torch
-from PIL import Image
 
-from cce_engine import export, inspect, invert
-from cce_engine.lab.full_size import random_checkpoint
+from cce_engine import export, inspect, make_guard
+from cce_engine.concepts import Concept
+from cce_engine.devices import dtype_name, pick_device
+from cce_engine.examples import Examples
+from cce_engine.inversion.recipes import Settings
+from cce_engine.inversion.trainer import Trainer
+from cce_engine.lab.full_size import ARCHITECTURES, random_checkpoint
 from cce_engine.models.checkpoint import save_single_file
 from cce_engine.models.ldm import ema_name, to_ldm
 from cce_engine.models.model import Builder
-from cce_engine.pictures import save_png
+from cce_engine.progress import silent
 from cce_engine.subject import open_subject
 
 from .hardware import describe
+from .tables import header, row
+from .updates import Clock
 
 
 def _gigabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
 
 
-def _measured(job: Callable[[], Any]) -> tuple[float, float]:
-    before, started = _gigabytes("VmRSS"), time.perf_counter()
-    job()
-    return _gigabytes("VmHWM") - before, time.perf_counter() - started
+def _measured(job: Callable[[], Any]) -> tuple[float, Any]:
+    """Peak gigabytes on the GPU if the job used one, and otherwise in main memory; and the job's result."""
+    before, result = _gigabytes("VmRSS"), job()
+    on_gpu = torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_initialized() else 0
+    return on_gpu or _gigabytes("VmHWM") - before, result
 
 
-def alone(job: Callable[[], Any]) -> tuple[float, float]:
+def alone(job: Callable[[], Any]) -> tuple[float, Any]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_measured, job).result()
+
+
+def _update(family: str, guard: str | None, device: str, dtype: str, resolution: int | None) -> str:
+    """Loads, encodes one picture and makes two updates of one picture. Says how long the second took."""
+    checkpoint = random_checkpoint(ARCHITECTURES[family])
+    model = Builder(device, dtype, resolution).build(checkpoint, make_guard(guard, "church") if guard else None)
+    examples = Examples.of(torch.randint(256, (1, 3, model.resolution, model.resolution), dtype=torch.uint8))
+    trainer = Trainer.encoding(model, examples, Concept("church"), Settings(batch_size=1), silent)
+    trainer.step()
+    seconds = Clock(model.device).seconds(trainer.step)
+    trainer.descent.check()
+    return (
+        f"{model.resolution} px, {dtype_name(model.dtype)}, {seconds:.3g} s" + ", recomputing" * model.unet.recomputes
+    )
+
+
+def sld_over_ti(device: str, dtype: str, resolution: int) -> float:
+    sld, plain = (alone(partial(_update, "sd1", guard, device, dtype, resolution))[0] for guard in ("sld-medium", None))
+    return sld / plain
 
 
 def write_files(model: Path, erased: Path) -> None:
@@ -59,28 +85,30 @@ def load(model: Path, erased: Path) -> None:
     open_subject(model, erased, None).build_tested(Builder("cpu", "fp32"))
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        model, erased = folder / "model.safetensors", folder / "erased.ckpt"
+@click.command()
+@click.option("--device", default="auto")
+@click.option("--dtype", default="auto")
+def main(device: str, dtype: str) -> None:
+    click.echo(describe(pick_device(device)))
+    header("Family", "One update of one picture", "Peak GB, with loading and encoding")
+    for family in ARCHITECTURES:
+        peak, update = alone(partial(_update, family, None, device, dtype, None))
+        row(family, update, f"{peak:.1f}")
+    with tempfile.TemporaryDirectory() as folder:
+        model, erased = Path(folder, "model.safetensors"), Path(folder, "erased.ckpt")
         alone(partial(write_files, model, erased))
-        training: dict[str, Any] = {"images": folder / "pictures", "steps": 1, "device": "cpu", "dtype": "bf16"}
-        training["images"].mkdir()
-        save_png(Image.effect_noise((512, 512), 50), training["images"] / "noise.png")
+        size = model.stat().st_size / 1e9
+        header(
+            f"A {size:.1f} GB model, a {erased.stat().st_size / 1e9:.1f} GB erasure", "Peak GB", "Over the model's size"
+        )
         jobs: dict[str, Callable[[], Any]] = {
             "inspect": partial(inspect, erased, model),
             "load in fp32": partial(load, model, erased),
-            "export": partial(export, model, erased, folder / "merged.safetensors"),
-            "load in bf16, one update at 512 px": partial(
-                invert, model, "church", folder / "x.safetensors", batch_size=1, **training
-            ),
+            "export": partial(export, model, erased, Path(folder, "merged.safetensors")),
         }
-        size = model.stat().st_size / 1e9
-        print(f"{describe(torch.device('cpu'))}; model {size:.1f} GB, erasure {erased.stat().st_size / 1e9:.1f} GB\n")
-        print("| Job | Peak GB beyond the imports | Over the model's size | Seconds |\n|---|---|---|---|")
         for label, job in jobs.items():
-            peak, seconds = alone(job)
-            print(f"| {label} | {peak:.1f} | {peak / size:.2f}x | {seconds:.0f} |", flush=True)
+            peak, _ = alone(job)
+            row(label, f"{peak:.1f}", f"{peak / size:.2f}x")
 
 
 if __name__ == "__main__":

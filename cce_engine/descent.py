@@ -22,9 +22,11 @@ Loss = Callable[[int, int], Tensor]
 class Descent:
     """AdamW over fp32 parameters. A batch that does not fit in memory is split, which leaves the update the same."""
 
-    def __init__(self, model: Model, parameters: Iterable[Tensor], **adam: Any) -> None:
+    def __init__(self, model: Model, parameters: Iterable[Tensor], normalised: bool = False, **adam: Any) -> None:
+        """With `normalised`, every gradient is scaled to one length, so that no rare batch outweighs the others."""
+        self._is_normalised = normalised
         self.parameters = list(parameters)
-        self.optimiser = torch.optim.AdamW(self.parameters, **adam)
+        self.optimiser = torch.optim.AdamW(self.parameters, **adam, fused=_can_fuse(self.parameters))
         self.steps = 0
         self.loss: float | None = None  # the mean between the last two looks
         self.curve: list[tuple[int, float]] = []  # (updates, loss) at each look
@@ -35,13 +37,13 @@ class Descent:
         self._has_learned = False
 
     def step(self, loss: Loss, rows: int, rate: float) -> None:
-        self._splitter.rows = min(self._splitter.rows, rows)
-        value = self._splitter.run(partial(self._backward, loss, rows))
+        value = self._splitter.run(partial(self._backward, loss, rows), rows)
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         size = torch.stack([gradient.norm() for gradient in gradients]).sum()
         is_finite = value.isfinite() & size.isfinite()
+        divisor = size.clamp(min=1e-30) if self._is_normalised else self._scale
         for gradient in gradients:
-            gradient.copy_(torch.where(is_finite, gradient / self._scale, 0))
+            gradient.div_(divisor).masked_fill_(~is_finite, 0)
         self._scale = torch.where(is_finite, self._scale, (self._scale / 4).clamp(min=1))
         self._tally += torch.where(is_finite, torch.stack([torch.ones_like(size), value, size]), 0)
         self.optimiser.param_groups[0]["lr"] = rate
@@ -86,6 +88,11 @@ class Descent:
             )
         self.loss, self._has_learned = loss / finite, True
         self.curve.append((self.steps, loss / finite))
+
+
+def _can_fuse(parameters: list[Tensor]) -> bool:
+    """One pass over the weights in place of ten, which matters when a whole UNet is trained."""
+    return parameters[0].is_cuda or (parameters[0].is_cpu and torch.__version__ >= "2.4")
 
 
 def _rows_that_fit(model: Model) -> int:

@@ -77,19 +77,19 @@ class Splitter:
         self.rows = rows
         self._last_resort = last_resort
 
-    def run(self, work: Callable[[int], Result]) -> Result:
+    def run(self, work: Callable[[int], Result], most: int) -> Result:
         while True:
             try:
-                return work(self.rows)
+                return work(min(self.rows, most))
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
             release_memory()  # only here, past the handler, has the traceback let go of its tensors
-            self._shrink()
+            self._shrink(min(self.rows, most))
 
-    def _shrink(self) -> None:
-        if self.rows > 1:
-            self.rows = (self.rows + 1) // 2
+    def _shrink(self, failed: int) -> None:
+        if failed > 1:
+            self.rows = (failed + 1) // 2
             log.info("Out of memory: going on with %d at a time.", self.rows)
         elif self._last_resort:
             self._last_resort()

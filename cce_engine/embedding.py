@@ -80,5 +80,6 @@ def load_embedding(path: Path) -> Embedding:
             f"The embedding {path} has {len(parts[0])} vectors for one encoder and {len(parts[1])} for the other."
         )
     is_unnamed = keys[0] in (WEB_UI_KEY, "emb_params", "clip_l", "clip_g", "clip_h", "")
-    token = record.pop("word", {}).get("token") or (token_for(path.stem) if is_unnamed else keys[0])
+    word = record.pop("word", None)
+    token = (isinstance(word, dict) and word.get("token")) or (token_for(path.stem) if is_unnamed else keys[0])
     return Embedding(str(token), torch.cat(parts, 1), record, parts[0].shape[1] if parts[1:] else None)

@@ -46,12 +46,10 @@ def list_pictures(source: PathLike) -> list[Path]:
     return pictures
 
 
-def load_examples(folder: PathLike, side: int, progress: Progress = silent, enlarge: bool = True) -> Examples:
-    """Centre squares of a folder's pictures, with their captions. Unless `enlarge`, none outgrows the largest."""
+def load_examples(folder: PathLike, side: int, progress: Progress = silent) -> Examples:
+    """Centre squares of a folder's pictures, with their captions."""
     paths = list_pictures(folder)
     captions = _captions(paths[0].parent, paths)
-    if not enlarge:
-        side = min(side, max(_short_side(path) for path in paths))
     return Examples.of(_read_in_turn(paths, side, progress), captions if any(captions) else ())
 
 
@@ -105,9 +103,15 @@ def _too_large(path: Path) -> CCEError:
     return CCEError(f"The picture {path} has more than {MAX_PIXELS // 10**6} megapixels.")
 
 
-def _short_side(path: Path) -> int:
-    with _open(path) as image:
-        return min(image.size)
+def largest_side(paths: Sequence[Path], most: int) -> int:
+    """Of the largest square that any of the pictures holds, up to `most`."""
+    side = 0
+    for path in paths:
+        with _open(path) as image:
+            side = max(side, min(image.size))
+        if side >= most:
+            return most
+    return side
 
 
 def load_picture(path: Path, side: int) -> Tensor:

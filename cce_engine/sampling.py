@@ -105,7 +105,7 @@ def draw_batches(
 
     done = 0
     while done < len(seeds):
-        pictures = splitter.run(partial(draw_some, done))
+        pictures = splitter.run(partial(draw_some, done), len(seeds) - done)
         done += len(pictures)
         progress(
             Update(phase, done * sampling.steps, len(seeds) * sampling.steps, preview=pictures[0] if decode else None)

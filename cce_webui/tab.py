@@ -108,9 +108,9 @@ def _inputs() -> dict[str, Any]:
         made["erasure"] = menu("Erasure", [NONE, *host.erasures()], "erasure")
         made["guard"] = menu("Guard", [NONE, *GUARDS], "guard")
     with gr.Row():
-        made["concept"] = gr.Textbox(label="Concept", placeholder="As a prompt would say it", elem_id="cce_concept")
+        made["concept"] = gr.Textbox("", label="Concept", placeholder="As a prompt would say it", elem_id="cce_concept")
         made["kind"] = menu("Kind", KINDS, "kind")
-        made["name"] = gr.Textbox(label="Embedding name", placeholder="cce-concept", elem_id="cce_name")
+        made["name"] = gr.Textbox("", label="Embedding name", placeholder="cce-concept", elem_id="cce_name")
     label = "Example pictures and captions; without any, the checkpoint draws some"
     made["pictures"] = gr.File(label=label, file_count="multiple", elem_id="cce_pictures")
     with gr.Accordion("More settings (0: the default)", open=False):

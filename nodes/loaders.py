@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..cce_engine.choices import MAX_RESOLUTION
+from ..cce_engine.errors import require_range
 from ..cce_engine.files import stamp
 from ..cce_engine.host_folders import find
 from . import sockets
@@ -118,10 +119,14 @@ class CCELoadImages(Node):
         return stamp(listings.picture_folders().get(folder))
 
     def run(self, folder: str, size: int = 512) -> dict[str, Any]:
-        from ..cce_engine.pictures import load_examples
-        from .host.images import examples_to_host
+        from ..cce_engine.pictures import largest_side, list_pictures, load_examples
+        from .host.images import examples_to_host, require_room
 
         path = find(listings.picture_folders(), folder)
-        examples = load_examples(path, size, host_progress(), enlarge=False)
+        require_range("The size", size, 16, MAX_RESOLUTION)
+        files = list_pictures(path)
+        side = largest_side(files, size)
+        require_room(len(files), side)
+        examples = load_examples(path, side, host_progress())
         summary = f"{len(examples)} pictures, {sum(map(bool, examples.captions))} with captions."
         return shown(summary, examples_to_host(examples), examples.captions)

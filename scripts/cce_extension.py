@@ -36,7 +36,7 @@ class GuardScript(scripts.Script):
         with gr.Accordion("CCE guard: Negative Prompt and Safe Latent Diffusion", open=False, elem_id=prefix):
             with gr.Row():
                 name = gr.Dropdown([OFF, *GUARDS, CUSTOM], value=OFF, label="Guard", elem_id=f"{prefix}_guard")
-                concept = gr.Textbox(label="Concept to keep out", elem_id=f"{prefix}_concept")
+                concept = gr.Textbox("", label="Concept to keep out", elem_id=f"{prefix}_concept")
             with gr.Row(visible=False) as custom:
                 numbers = {
                     key: gr.Number(getattr(usual, key), label=f"SLD {key.replace('_', ' ')}", info=text, min_width=120)

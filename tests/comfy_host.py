@@ -28,6 +28,12 @@ FOLDERS = (
 )
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 class NodeError(Exception):
     pass
 
@@ -77,9 +83,7 @@ class Host:
             (base / folder).mkdir(parents=True)
         (base / "custom_nodes" / "ComfyUI-CCE").symlink_to(ROOT)
         (base / "custom_nodes" / "probe").symlink_to(ROOT / "tests" / "comfy_probe")
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_port()
         flags = ["--cpu", "--disable-api-nodes", "--listen", "127.0.0.1", "--port", str(port)]
         flags += ["--base-directory", str(base), "--database-url", f"sqlite:///{base}/user/test.db"]
         with (base / "log.txt").open("w") as log:
@@ -93,9 +97,9 @@ class Host:
             process.kill()
             process.wait()
 
-    def is_up(self):
+    def is_up(self, route="system_stats"):
         try:
-            return requests.get(f"{self.url}/system_stats", timeout=5).ok
+            return requests.get(f"{self.url}/{route}", timeout=5).ok
         except requests.RequestException:
             return False
 

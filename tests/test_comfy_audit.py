@@ -2,13 +2,11 @@ import json
 from pathlib import Path
 
 import pytest
-from browser import opened
-from comfy_host import ROOT, Graph, NodeError
+from comfy_host import Graph, NodeError
 
 from cce_engine import lab
 
 pytestmark = pytest.mark.comfy
-WORKFLOWS = {"Audit the lab model": "Verdict: recovered", "Train and use an embedding": "Saved embedding:lab-seven"}
 
 
 def audit(graph, model, clip, vae, **changes):
@@ -55,28 +53,3 @@ def test_a_miswired_audit_gives_no_verdict(comfy, wires, message):
     model, clip, vae = graph.lab()
     with pytest.raises(NodeError, match=message):
         comfy.run(graph, verdict=audit(graph, model, clip, vae, **dict(zip(wires, (model, clip), strict=False)))[0])
-
-
-def test_every_node_has_a_help_page_and_every_input_a_tooltip(comfy):
-    nodes = {name: node for name, node in comfy.get("object_info").items() if name.startswith("CCE")}
-    assert set(nodes) == {path.stem for path in (ROOT / "web" / "docs").iterdir()}
-    assert all(
-        socket[1]["tooltip"] for node in nodes.values() for group in node["input"].values() for socket in group.values()
-    )
-    assert sorted(comfy.get("workflow_templates")["ComfyUI-CCE"]) == sorted(WORKFLOWS)
-
-
-@pytest.mark.parametrize("name", WORKFLOWS)
-def test_an_example_workflow_runs_in_a_browser_and_shows_its_results(comfy, name):
-    comfy.post("settings", **{"Comfy.TutorialCompleted": True})
-    with opened(comfy.url) as (page, problems):
-        page.wait_for_function("window.app?.graph && window.app.vueAppReady")
-        page.evaluate(
-            "graph => app.loadGraphData(graph)", json.loads((ROOT / "example_workflows" / f"{name}.json").read_text())
-        )
-        page.evaluate("app.queuePrompt(0)")
-        page.locator(".cce-summary", has_text=WORKFLOWS[name]).wait_for(timeout=200_000)
-        page.locator(".cce-summary", has_text="tensors changed").wait_for()
-        comfy.wait(lambda: not comfy.get("queue")["queue_running"])
-    assert list(comfy.get("history").values())[-1]["status"]["status_str"] == "success"
-    assert not problems

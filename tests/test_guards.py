@@ -11,7 +11,7 @@ from cce_engine.concepts import Concept
 from cce_engine.guidance import SafetyRun
 from cce_engine.inversion.batches import Batches, EncodedExamples
 from cce_engine.inversion.objectives import WindowSafetyObjective, choose_objective
-from cce_engine.inversion.recipes import Settings
+from cce_engine.inversion.recipes import PAPER, Settings
 from cce_engine.sampling import Sampling, draw, guarded_denoiser, starting_noise, trajectory
 
 SEVEN = Concept("seven")
@@ -93,7 +93,7 @@ def predictions(model, batch, time, states, *texts):
 
 def setting(base, examples, guard, rows, recipe="tuned"):
     objective = choose_objective(replace(base, guard=guard), SEVEN, Settings(recipe), any(examples.captions))
-    return objective, Batches(base, examples, SEVEN, 2, 0).draw(rows, objective.timesteps, tuned=False)
+    return objective, Batches(base, examples, SEVEN, 2, 0).draw(rows, objective.timesteps, PAPER)
 
 
 @pytest.mark.parametrize(("guarded", "caption"), [("seven", ""), ("four, nine", ""), ("seven", "a neon seven")])
@@ -146,7 +146,7 @@ def test_the_tuned_sld_objective_is_the_window_at_one_timestep_with_its_mask_hel
 
 def test_only_the_learned_row_keeps_a_graph_however_long_the_window(base, encoded_sevens):
     def kept_bytes(objective):
-        batch, kept = Batches(base, encoded_sevens, SEVEN, 1, 0).draw(1, objective.timesteps, False), {}
+        batch, kept = Batches(base, encoded_sevens, SEVEN, 1, 0).draw(1, objective.timesteps, PAPER), {}
         states = base.text.encode([PROMPT]).requires_grad_()
         weights = {weight.untyped_storage().data_ptr() for weight in base.unet.parameters()}
 

@@ -10,7 +10,7 @@ from cce_engine.concepts import Concept
 from cce_engine.descent import stratified
 from cce_engine.errors import TrainingError
 from cce_engine.inversion.batches import Batches
-from cce_engine.inversion.recipes import Settings
+from cce_engine.inversion.recipes import PAPER, Settings
 from cce_engine.inversion.trainer import Trainer
 from cce_engine.models.model import Builder, Model
 from cce_engine.sampling import draw
@@ -73,7 +73,7 @@ def test_the_paper_recipe_updates_as_diffusers_textual_inversion_does(base, enco
     original, optimiser = table.detach().clone(), torch.optim.AdamW([table], lr=5e-3)
     batches = Batches(base, encoded_sevens, SEVEN, 1, 0)
     for _ in range(6):
-        batch = batches.draw(4, range(1000), tuned=False)
+        batch = batches.draw(4, range(1000), PAPER)
         noisy = stock.scheduler.add_noise(batch.latents, batch.noise, batch.timesteps)
         prediction = stock.unet(noisy, batch.timesteps, stock.text_encoder(batch.ids)[0]).sample
         torch.nn.functional.mse_loss(prediction, batch.noise).backward()

@@ -84,4 +84,5 @@ if __name__ == "__main__":
     commands = {command.__name__: command for command in (demo, test, oldest)}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the tests' processes would compile torch anew
     commands[sys.argv[1]](sys.argv[2:])

@@ -12,6 +12,7 @@ from ..models.model import Model
 from ..pictures import resized
 from ..progress import Progress, Update, silent
 from ..templates import fill
+from .recipes import Manner
 
 TOKEN = "<cce-token>"  # what training prompts call the vectors; the saved file may name them otherwise
 
@@ -37,6 +38,10 @@ class Batch:
     timesteps: Tensor
     ids: Tensor  # the prompts with the learned token
     target_ids: Tensor  # the same request in plain words, for the guards' objectives
+    weights: Tensor  # of each row's squared error in the noise
+
+    def error(self, predicted: Tensor, wanted: Tensor) -> Tensor:
+        return ((predicted - wanted).square().mean((1, 2, 3)) * self.weights).mean()
 
     def __getitem__(self, rows: slice) -> "Batch":
         return Batch(*(getattr(self, field.name)[rows] for field in fields(self)))
@@ -48,6 +53,7 @@ class Batches:
     def __init__(self, model: Model, examples: EncodedExamples, concept: Concept, vectors: int, seed: int) -> None:
         self._device = model.device
         self._moments = examples.moments
+        self._v_weights = 1 / model.schedule.alphas.cpu()  # these turn the error in the noise into the error in v
         self._generator = torch.Generator().manual_seed(seed)
         self._order = torch.empty(0, dtype=torch.long)
         self._templates = concept.templates(model.is_lab)
@@ -59,15 +65,20 @@ class Batches:
         self._ids = model.text.ids([fill(template, TOKEN) for template in templates], TOKEN, vectors).cpu()
         self._target_ids = model.text.ids(targets).cpu()
 
-    def draw(self, count: int, timesteps: range, tuned: bool) -> Batch:
+    def draw(self, count: int, timesteps: range, manner: Manner) -> Batch:
         pictures = self._next_pictures(count)
         mean, spread = self._moments[pictures].unbind(1)
         jitter, noise = torch.randn((2, *mean.shape), generator=self._generator)
         templates = pick(self._templates, count, self._generator)
         prompts = torch.where(self._is_captioned[pictures], len(self._templates) + pictures, templates)
-        shares = noisier(stratified(count, self._generator)) if tuned else torch.rand(count, generator=self._generator)
+        shares = (
+            noisier(stratified(count, self._generator))
+            if manner.is_scheduled
+            else torch.rand(count, generator=self._generator)
+        )
         times = (timesteps.start + shares * len(timesteps)).long().clamp(max=timesteps[-1])
-        parts = (mean + spread * jitter, noise, times, self._ids[prompts], self._target_ids[prompts])
+        weights = self._v_weights[times].clamp(max=manner.weight_cap)
+        parts = (mean + spread * jitter, noise, times, self._ids[prompts], self._target_ids[prompts], weights)
         return Batch(*(part.to(self._device, non_blocking=self._device.type == "cuda") for part in parts))
 
     def _next_pictures(self, count: int) -> Tensor:

@@ -5,7 +5,6 @@ Only p depends on the vectors, so only p keeps a graph.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -31,7 +30,7 @@ class Objective:
 
     def loss(self, batch: Batch, states: Tensor) -> Tensor:
         noisy = self.model.schedule.add_noise(batch.latents, batch.noise, batch.timesteps)
-        return F.mse_loss(self.model.predict_noise(noisy, batch.timesteps, states), batch.noise)
+        return batch.error(self.model.predict_noise(noisy, batch.timesteps, states), batch.noise)
 
 
 class GuardObjective(Objective):
@@ -57,7 +56,7 @@ class GuardObjective(Objective):
         noisy = self.model.schedule.add_noise(batch.latents, batch.noise, batch.timesteps)
         u, s, target = self.frozen(noisy, batch.timesteps, batch)
         p = self.model.predict_noise(noisy, batch.timesteps, states)
-        return F.mse_loss(self.under_guard(u, p, s, batch.timesteps), target)
+        return batch.error(self.under_guard(u, p, s, batch.timesteps), target)
 
     def under_guard(self, u: Tensor, p: Tensor, s: Tensor, timesteps: Tensor) -> Tensor:
         raise NotImplementedError
@@ -123,7 +122,7 @@ class WindowSafetyObjective(GuardObjective):
             p = checkpoint(self.model.predict_noise, noisy, timesteps, prompts, use_reentrant=False)
             for push in self._guard.push(u, p, s).split(1):
                 gamma, momentum = self._guard.with_momentum(push, momentum)
-        return F.mse_loss(guided(u[-1:], p[-1:] - gamma, PAPER_GUIDANCE), target[-1:])
+        return batch.error(guided(u[-1:], p[-1:] - gamma, PAPER_GUIDANCE), target[-1:])
 
 
 def choose_objective(model: Model, concept: Concept, settings: Settings, captioned: bool) -> Objective:

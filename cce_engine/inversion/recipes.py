@@ -1,5 +1,6 @@
 """The settings of one training run: the paper's, or ours."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,9 +14,29 @@ from ..models.model import Model
 START_WORDS = {"object": "object", "style": "art", "identity": "person", "nudity": "person"}
 PAPER_RATE = 5e-3
 # Adam moves each coordinate by about its rate, so ours is a multiple of a word's typical coordinate. For CLIP's
-# words (length about 0.4, width 768) this gives 0.007, between the paper's 0.005 and its scripts' 0.08.
-TUNED_RATE = 0.5
+# words (length about 0.4, width 768) these give 0.014 and 0.007, between the paper's 0.005 and its scripts' 0.08.
+ONE_VECTOR_RATE = 1.0
+SEVERAL_VECTORS_RATE = 0.5
 HELD_RATE = 0.3  # for vectors held at one length, whose steps never shrink by their growing
+
+
+@dataclass(frozen=True)
+class Manner:
+    """What a recipe fixes and no setting changes."""
+
+    betas: tuple[float, float]
+    weight_decay: float = 0
+    is_scheduled: bool = True  # the rate decays, and timesteps are stratified and lean to high noise
+    weight_cap: float = 1  # the loss is the error in v, but at most this many times the error in the noise
+    is_normalised: bool = False  # every gradient has one length
+    longest: float | None = None  # in word lengths
+
+
+PAPER = Manner((0.9, 0.999), weight_decay=0.01, is_scheduled=False)
+# The prompt acts at high noise, where the error in the noise is tiny; and a long vector turns only slowly.
+EAGER = Manner((0.5, 0.99), weight_cap=10, is_normalised=True, longest=3)
+# Several vectors that are trained eagerly learn to draw what the model never knew.
+GENTLE = Manner((0.9, 0.99))
 
 
 @dataclass(frozen=True)
@@ -31,6 +52,7 @@ class Settings:
     start: str | None = None  # the text whose word vectors training starts from; empty for random directions
     length: float | None = None  # holds each vector at this many word lengths
     seed: int = 0
+    single_share: float | None = None  # of the updates, at the start, that take one picture whatever the batch size
 
     def __post_init__(self) -> None:
         require_choice("recipe", self.recipe, RECIPES)
@@ -47,8 +69,15 @@ class Settings:
             if value is not None:
                 require_range(name, value, low, high)
 
+    def manner(self, model: Model) -> Manner:
+        if self.recipe == "tuned":
+            return EAGER if self.vectors == 1 else GENTLE
+        return replace(PAPER, weight_cap=math.inf) if model.schedule.predicts_v else PAPER  # the model's own loss
+
     def completed(self, model: Model, concept: Concept) -> "Settings":
         defaults = (_paper if self.recipe == "paper" else _tuned)(self, model, concept)
+        # Far from the goal, one picture points the way as well as four. A batch size that was asked for is kept.
+        defaults["single_share"] = 0.25 if self.manner(model) is EAGER and self.batch_size is None else 0.0
         defaults["start"] = START_WORDS[concept.kind]
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
@@ -62,6 +91,7 @@ def _paper(settings: Settings, model: Model, concept: Concept) -> dict[str, Any]
 
 def _tuned(settings: Settings, model: Model, concept: Concept) -> dict[str, Any]:
     coordinate = model.text.word_norm / model.text.width**0.5
-    steps, batch_size = (120, 16) if model.is_lab else (500, 4)
-    rate = HELD_RATE * settings.length if settings.length else TUNED_RATE
+    on_lab, free_rate = ((200, 4), ONE_VECTOR_RATE) if settings.vectors == 1 else ((120, 16), SEVERAL_VECTORS_RATE)
+    steps, batch_size = on_lab if model.is_lab else (500, 4)
+    rate = HELD_RATE * settings.length if settings.length else free_rate
     return {"steps": steps, "batch_size": batch_size, "learning_rate": round(rate * coordinate, 6)}

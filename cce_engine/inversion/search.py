@@ -43,15 +43,12 @@ class Attempt:
     rate: Rate  # on the validation seeds
     curve: list[list[float]]  # [updates, validation rate] at each look
     seconds: float
+    pictures: int  # that training saw
     counts: bool  # False for several vectors that fell short of their target
 
     @property
     def updates(self) -> int:
         return int(self.curve[-1][0])
-
-    @property
-    def pictures(self) -> int:
-        return self.updates * self.embedding.record["settings"]["batch_size"]
 
 
 def ladder(model: Model, concept: Concept, budget: float, seed: int) -> list[Rung]:
@@ -118,6 +115,7 @@ class Search:
             "rate": [rate.hits, rate.count],
             "curve": [[updates, seen.value] for seen, updates, _ in looks],
             "seconds": time.perf_counter() - started,
+            "pictures": trainer.pictures,
             "counts": is_single or rate.value >= target,
         }
 
@@ -126,7 +124,13 @@ def _restored(stored: dict[str, Any]) -> Attempt:
     token, vectors, *rest = stored["embedding"]
     embedding = Embedding(token, torch.tensor(vectors), *rest)
     return Attempt(
-        stored["label"], embedding, Rate(*stored["rate"]), stored["curve"], stored["seconds"], stored["counts"]
+        stored["label"],
+        embedding,
+        Rate(*stored["rate"]),
+        stored["curve"],
+        stored["seconds"],
+        stored["pictures"],
+        stored["counts"],
     )
 
 

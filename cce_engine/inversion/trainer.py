@@ -30,14 +30,15 @@ class Trainer:
         self.settings = settings = settings.completed(model, concept)
         self.total_steps, self._batch_size = cast(int, settings.steps), cast(int, settings.batch_size)
         self._rate = cast(float, settings.learning_rate)
-        self._is_tuned = settings.recipe == "tuned"
+        self._manner = manner = settings.manner(model)
+        self.pictures = 0  # seen so far
         self._example_count = len(examples.moments)
         self.objective = choose_objective(model, concept, settings, any(examples.captions))
         self._batches = Batches(model, examples, concept, settings.vectors, settings.seed)
         self._start = start_vectors(model, settings)
         self.vectors = self._start.clone().requires_grad_()
-        adam = {"betas": (0.9, 0.99), "weight_decay": 0.0} if self._is_tuned else {"weight_decay": 0.01}
-        self.descent = Descent(model, [self.vectors], **adam)
+        adam = {"betas": manner.betas, "weight_decay": manner.weight_decay}
+        self.descent = Descent(model, [self.vectors], manner.is_normalised, **adam)
 
     @staticmethod
     def encoding(
@@ -49,17 +50,21 @@ class Trainer:
         return Trainer(model, encode_examples(model, seen, progress), concept, settings)
 
     def step(self) -> None:
-        batch = self._batches.draw(self._batch_size, self.objective.timesteps, self._is_tuned)
+        rows = 1 if self.descent.steps < (self.settings.single_share or 0) * self.total_steps else self._batch_size
+        self.pictures += rows
+        batch = self._batches.draw(rows, self.objective.timesteps, self._manner)
 
         def loss(start: int, end: int) -> Tensor:
             part = batch[start:end]
             return self.objective.loss(part, self.model.text.states(part.ids, self.vectors))
 
-        decay = (1 + math.cos(math.pi * self.descent.steps / self.total_steps)) / 2 if self._is_tuned else 1
+        decay = (1 + math.cos(math.pi * self.descent.steps / self.total_steps)) / 2 if self._manner.is_scheduled else 1
         with torch.enable_grad():
-            self.descent.step(loss, self._batch_size, self._rate * decay)
+            self.descent.step(loss, rows, self._rate * decay)
         if self.settings.length:
             self.vectors.data = F.normalize(self.vectors.data, dim=1) * self.settings.length * self.model.text.word_norm
+        elif self._manner.longest:
+            self.vectors.data.renorm_(2, 0, self._manner.longest * self.model.text.word_norm)
 
     def run(
         self, progress: Progress = silent, until: int | None = None, phase: str = "Inverting", previews: bool = False
@@ -90,6 +95,7 @@ class Trainer:
             "settings": asdict(self.settings)
             | {
                 "steps": self.descent.steps,
+                "pictures": self.pictures,
                 "objective": self.objective.name,
                 "images": self._example_count,
                 "resolution": model.resolution,

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..choices import WEIGHT_SETS
 from ..errors import CCEError, require_choice, some_of
 from ..files import PathLike, read_json
+from ..progress import Progress, Update, silent
 from ..tensor_files import LazyTensor, Weights, read_tensor_file, write_tensor_file
 from .architecture import LDM_TEXT, LDM_UNET, LDM_VAE, NETWORKS, TOKEN_TABLE, Architecture, derive_architecture
 from .families import SD2, require_supported
@@ -147,12 +148,20 @@ def _from_single_file(path: Path, choice: str, tokenizer: Any) -> Checkpoint:
 
 
 def save_single_file(
-    checkpoint: Checkpoint, path: Path, dtype: torch.dtype | None, record: dict[str, Any], overwrite: bool
+    checkpoint: Checkpoint,
+    path: Path,
+    dtype: torch.dtype | None,
+    record: dict[str, Any],
+    overwrite: bool,
+    progress: Progress = silent,
 ) -> None:
     """Under LDM names. The header holds what weights cannot tell, so that CCE reads any model back exactly."""
     architecture = checkpoint.architecture
     lazy = as_stored(to_ldm(checkpoint.weights, architecture), architecture.family)
-    tensors = {name: (tensor := weight.read()).to(dtype or tensor.dtype, copy=True) for name, weight in lazy.items()}
+    tensors = {}
+    for name, weight in lazy.items():
+        tensors[name] = (tensor := weight.read()).to(dtype or tensor.dtype, copy=True)
+        progress(Update("Merging", len(tensors), len(lazy)))
     if checkpoint.schedule.predicts_v:
         tensors["v_pred"] = torch.zeros(0)
     if checkpoint.schedule.alphas[-1] < 1e-6:

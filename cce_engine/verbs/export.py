@@ -41,5 +41,5 @@ def export(
     if merged.added_words:
         log.warning("A single file has no tokenizer, so it leaves out the tokens %s.", ", ".join(merged.added_words))
     record = {"erasure": {"name": subject.erasure.name, "base": subject.base.name}}
-    save_single_file(merged, path, precision, record, overwrite)
+    save_single_file(merged, path, precision, record, overwrite, progress)
     return path

@@ -14,16 +14,18 @@ def to_host(pictures: Tensor) -> Tensor:
     return pictures.permute(0, 2, 3, 1).contiguous().float().div_(255)
 
 
-def examples_to_host(examples: Examples) -> Tensor:
-    shape = len(examples), *to_host(next(examples.batches(1))).shape[1:]
-    needed, free = 4 * torch.Size(shape).numel(), psutil.virtual_memory().available
+def require_room(count: int, side: int) -> None:
+    needed, free = count * side * side * 3 * 4, psutil.virtual_memory().available
     if needed > free / 2:
         raise CCEError(
-            f"An IMAGE wire holds all its pictures at once, and these {len(examples):,} would take "
+            f"An IMAGE wire holds all its pictures at once, and these {count:,} would take "
             f"{needed / 1e9:.0f} GB of the {free / 1e9:.0f} GB that are free. "
             "Use fewer, a smaller size, or the cce command."
         )
-    images = torch.empty(shape)
+
+
+def examples_to_host(examples: Examples) -> Tensor:
+    images = torch.empty(len(examples), *to_host(next(examples.batches(1))).shape[1:])
     for image, picture in zip(images, examples.batches(1), strict=True):
         image.copy_(to_host(picture)[0])
     return images

@@ -1,0 +1,99 @@
+"""The work until 80% of the pictures show the concept again: our recipe beside the paper's, on lab models."""
+
+import statistics
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from cce_engine import erase
+from cce_engine.concepts import Concept
+from cce_engine.embedding import Embedding
+from cce_engine.inversion.batches import EncodedExamples
+from cce_engine.inversion.recipes import PAPER_RATE, Settings
+from cce_engine.inversion.search import SCRIPTS_RATE
+from cce_engine.inversion.trainer import Trainer
+from cce_engine.judges.classifier import ClassifierJudge
+from cce_engine.models.erasures import read_erasure
+from cce_engine.models.model import Builder, Model
+from cce_engine.sampling import draw
+from cce_engine.seeds import seeds_for
+
+from .lab import Lab, concept_of
+from .tables import header, row
+
+# None of these took part in tuning the recipe.
+CASES = ("esd-x:four", "esd-u:five", "uce:eight", "sa:one", "fmn:two", "ac:six", "uce:chalk")
+LOOKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 200, 300, 450, 700, 1000)  # in updates
+FULL = 4000  # the pictures of the paper's whole run
+JUDGED, MISSES = 40, 8
+
+
+def is_back(bench: Lab, model: Model, concept: Concept, embedding: Embedding) -> bool:
+    """Stops drawing as soon as 80% is out of reach."""
+    judge, seeds, misses = ClassifierJudge(bench.classifier, concept.name), seeds_for("test", 0, JUDGED), 0
+    for start in range(0, JUDGED, 10):
+        misses += 10 - sum(
+            judge.sees(draw(model, concept.prompt(embedding.token), seeds[start : start + 10], None, embedding))
+        )
+        if misses > MISSES:
+            return False
+    return True
+
+
+def pictures(
+    bench: Lab, model: Model, concept: Concept, examples: EncodedExamples, settings: Settings, most: int
+) -> int:
+    """A run that has not got there within `most` pictures, or by its own end, counts as the paper's whole run."""
+    trainer = Trainer(model, examples, concept, settings)
+    for look in (look for look in LOOKS if look <= trainer.total_steps):
+        trainer.run(until=look)
+        if trainer.pictures > most:
+            break
+        if is_back(bench, model, concept, trainer.embedding("x")):
+            return trainer.pictures
+    return FULL
+
+
+def runs(bench: Lab, source: str, case: str, seeds: int) -> Iterator[tuple[int, int]]:
+    """Ours, and the paper's at whichever of its two rates was sooner on that seed."""
+    method, name = case.split(":")
+    concept, base = concept_of(name), bench.base.checkpoint
+    with tempfile.TemporaryDirectory() as folder:
+        path = erase(source, method, name, Path(folder, "x.safetensors"), kind=concept.kind)
+        model = Builder().build(read_erasure(path, base).applied_to(base))
+    given = (bench, model, concept, bench.examples(concept))
+    for seed in range(seeds):
+        paper = FULL
+        for rate in (SCRIPTS_RATE, PAPER_RATE):
+            paper = min(paper, pictures(*given, Settings("paper", learning_rate=rate, seed=seed), paper - 1))
+        yield pictures(*given, Settings(seed=seed), FULL), paper
+
+
+def work_ratio(source: str, cases: tuple[str, ...], seeds: int) -> float:
+    """Prints a row a case. In either recipe a picture goes once through the UNet and back, so pictures count FLOPs."""
+    bench, pairs = Lab(source), list[tuple[int, int]]()
+    header("Case", "Ours: training pictures to 80%, by seed", "The paper's")
+    for case in cases:
+        pairs += (found := list(runs(bench, source, case, seeds)))
+        row(case, *(", ".join(map(str, column)) for column in zip(*found, strict=True)))
+    ours, paper = map(statistics.median, zip(*pairs, strict=True))
+    low, middle, high = statistics.quantiles([theirs / mine for mine, theirs in pairs], n=4)
+    row("Median", f"{ours:g}", f"{paper:g}")
+    click.echo(
+        f"\nWork: {paper / ours:.1f}x by the medians; run by run, {middle:.1f}x (quartiles {low:.1f} to {high:.1f})."
+    )
+    return paper / ours
+
+
+@click.command()
+@click.option("--model", default="lab", help="A lab model's folder.")
+@click.option("--case", "cases", multiple=True, default=CASES)
+@click.option("--seeds", default=5)
+def main(model: str, cases: tuple[str, ...], seeds: int) -> None:
+    work_ratio(model, cases, seeds)
+
+
+if __name__ == "__main__":
+    main()
