@@ -97,9 +97,9 @@ class Host:
             process.kill()
             process.wait()
 
-    def is_up(self, route="system_stats"):
+    def is_up(self):
         try:
-            return requests.get(f"{self.url}/{route}", timeout=5).ok
+            return requests.get(f"{self.url}/system_stats", timeout=5).ok
         except requests.RequestException:
             return False
 

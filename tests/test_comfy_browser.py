@@ -74,7 +74,11 @@ def test_the_demo_shows_its_verdict_and_opens_its_report(comfy):
 
 def test_erase_then_audit(comfy):
     with editor(comfy, "Erase, then audit") as page:
-        set_widgets(page, "CCEAudit", count=20)
+        shown = "app.graph.findNodesByType('CCEAudit').flatMap(n => n.widgets.filter(w => n.isWidgetVisible(w)).map(w => w.name))"
+        assert "budget" not in page.evaluate(shown)
+        set_widgets(page, "CCEAudit", count=20, budget=0.9)
+        page.evaluate("app.loadGraphData(app.graph.serialize())")
+        assert "budget" in page.evaluate(shown)
         run(page)
         expect(page.locator(".cce-verdict")).to_have_text("Verdict: recovered", timeout=LONG)
         expect(page.locator(".cce-summary", has_text="Saved uce-three")).to_be_visible()

@@ -54,7 +54,7 @@ class WebUI(Host):
         host = WebUI(base, port, process)
         host.freezes = freezes
         try:
-            host.wait(lambda: host.is_up("sdapi/v1/scripts"), 180)
+            host.wait(lambda: "Startup time" in host.log(), 180)  # a request before then can break its start
             yield host
         finally:
             process.kill()

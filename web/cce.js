@@ -3,6 +3,7 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element } from "./elements.js";
 import { panelOf } from "./panel.js";
+import { foldSettings } from "./settings.js";
 import { addUploader } from "./upload.js";
 
 const running = new Set();
@@ -48,7 +49,12 @@ app.registerExtension({
       if (output?.cce) panelOf(this).showResult(output.cce.at(-1));
     };
   },
+  // The host keeps each open workflow's results, and hands them back when its tab returns.
+  onNodeOutputsUpdated(outputs) {
+    for (const [id, output] of Object.entries(outputs)) if (output?.cce && nodeOf(id)) panelOf(nodeOf(id)).showResult(output.cce.at(-1));
+  },
   nodeCreated(node) {
+    if (node.comfyClass?.startsWith("CCE")) foldSettings(node);
     if (node.comfyClass === "CCELoadImages") addUploader(node);
   },
 });
