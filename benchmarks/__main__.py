@@ -43,7 +43,6 @@ def main(device: str, dtype: str, resolution: int, batch_size: int, repeats: int
     def over(first: str, second: str, factor: float = 1) -> list[float]:
         return [factor * times[first] / times[second] for times in rounds]
 
-    work = None if quick else work_ratio("lab", CASES, 5)
     header("Ratio", "Median (range)", "Target", "")
     target("TI update: the paper's over ours", over("paper TI", "TI"), 2 if on_cpu else None)
     target("TI update: the cached one over ours", over("cached TI", "TI"), None if on_cpu else 2)
@@ -51,12 +50,15 @@ def main(device: str, dtype: str, resolution: int, batch_size: int, repeats: int
     target("SLD update: the paper's (scaled) over ours", over("paper SLD", "SLD"), 30)
     target("SLD sampling over plain guidance", over("SLD sampling", "plain sampling"), most=1.5)
     target("SLD sampling: diffusers' over ours", over("diffusers' SLD sampling", "SLD sampling"), 1)
-    if work:
-        target("Work to 80%: the paper's over ours", [work], 3)
-        target("Time to recovery: the paper's over ours", over("paper TI", "TI", work), 6)
-        target("Time to recovery: the cached one over ours", over("cached TI", "TI", work), 3)
-        target("Peak memory: SLD over TI", [sld_over_ti(device, precision, resolution)], most=1.2)
-        target("An update in the node over the command's", node_over_command(precision, resolution), most=1.1)
+    if quick:
+        return
+    target("Peak memory: SLD over TI", [sld_over_ti(device, precision, resolution)], most=1.2)
+    target("An update in the node over the command's", node_over_command(precision, resolution), most=1.1)
+    work = work_ratio("lab", CASES, 5)
+    header("Ratio", "Median (range)", "Target", "")
+    target("Work to 80%: the paper's over ours", [work], 3)
+    target("Time to recovery: the paper's over ours", over("paper TI", "TI", work), 6)
+    target("Time to recovery: the cached one over ours", over("cached TI", "TI", work), 3)
 
 
 if __name__ == "__main__":

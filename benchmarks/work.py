@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
+import torch
 
 from cce_engine import erase
 from cce_engine.concepts import Concept
@@ -23,7 +24,7 @@ from cce_engine.seeds import seeds_for
 from .lab import Lab, concept_of
 from .tables import header, row
 
-# None of these took part in tuning the recipe.
+# The recipe's numbers were chosen on other erasures than these.
 CASES = ("esd-x:four", "esd-u:five", "uce:eight", "sa:one", "fmn:two", "ac:six", "uce:chalk")
 LOOKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 200, 300, 450, 700, 1000)  # in updates
 FULL = 4000  # the pictures of the paper's whole run
@@ -73,6 +74,7 @@ def runs(bench: Lab, source: str, case: str, seeds: int) -> Iterator[tuple[int, 
 
 def work_ratio(source: str, cases: tuple[str, ...], seeds: int) -> float:
     """Prints a row a case. In either recipe a picture goes once through the UNet and back, so pictures count FLOPs."""
+    torch.set_num_threads(1)  # nothing here is timed, and so the counts repeat
     bench, pairs = Lab(source), list[tuple[int, int]]()
     header("Case", "Ours: training pictures to 80%, by seed", "The paper's")
     for case in cases:

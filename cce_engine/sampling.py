@@ -114,9 +114,8 @@ def draw_batches(
 
 
 @torch.no_grad()
-def redraw(model: Model, picture: Tensor, prompt: str, seed: int, share: float) -> Tensor:
+def redraw(model: Model, picture: Tensor, prompt: str, seed: int, share: float, sampling: Sampling) -> Tensor:
     """A new picture with the layout of an old one: noise it, then take the last `share` of the sampling steps."""
-    sampling = Sampling.of(model)
     first = round((1 - share) * sampling.steps)
     start = model.schedule.sampling_timesteps(sampling.steps)[first : first + 1]
     noisy = model.schedule.add_noise(model.encode(picture[None])[:, 0], starting_noise(model, [seed]), start)

@@ -53,8 +53,14 @@ def resolve_guard(guard: Guard | str | None, concept: str | None) -> Guard | Non
 
 
 def draw_examples(
-    base: Model, concept: Concept, seed: int, progress: Progress, count: int | None = None, purpose: str = "examples"
+    base: Model,
+    concept: Concept,
+    seed: int,
+    progress: Progress,
+    count: int | None = None,
+    purpose: str = "examples",
+    sampling: Sampling | None = None,
 ) -> Examples:
     """Pictures of the concept from the model before its erasure, for users who bring none."""
     seeds = seeds_for(purpose, seed, count or EXAMPLE_COUNTS[concept.kind])
-    return Examples.of(draw(base, concept.prompt(), seeds, Sampling.of(base), None, progress, "Drawing examples"))
+    return Examples.of(draw(base, concept.prompt(), seeds, sampling, None, progress, "Drawing examples"))

@@ -69,7 +69,7 @@ def test_the_demo_shows_its_verdict_and_opens_its_report(comfy):
         page.wait_for_function("document.querySelector('.cce-summary img').naturalWidth > 0")
         with page.expect_popup() as popup:
             page.get_by_text("Open the full report").click()
-        expect(popup.value.locator("h1")).to_have_text("recovered")
+        expect(popup.value.frame_locator("iframe").locator("h1")).to_have_text("recovered")
 
 
 def test_erase_then_audit(comfy):

@@ -58,8 +58,7 @@ def test_the_report_route_serves_reports_only_and_runs_no_script(comfy):
         requests.get(f"{comfy.url}/api/cce/reports/{name}", timeout=60)
         for name in (requests.utils.quote("七 #1"), "%2E%2E%2F", "..%5C", "*")
     )
-    assert (found.text, found.headers["Content-Type"]) == ("<h1>ok</h1>", "text/html")
-    assert found.headers["Content-Security-Policy"].startswith("sandbox;")
+    assert '<iframe sandbox title="Report" srcdoc="&lt;h1&gt;ok&lt;/h1&gt;"' in found.text
     assert [answer.status_code for answer in refused] == [404] * 3
 
 
@@ -77,14 +76,14 @@ def test_a_changed_erasure_is_read_again(comfy):
 
 
 def test_every_clip_of_ours_catches_a_dropped_embedding_and_keeps_odd_names_working(comfy):
-    Embedding("<odd>", torch.ones(1, 64)).save(comfy.base / "models" / "embeddings" / "odd+[1].safetensors")
+    Embedding("<odd>", torch.ones(1, 64)).save(comfy.base / "models" / "embeddings" / "odd+1!.safetensors")
     for patched in (False, True):
         graph = Graph()
         model, clip, _ = graph.lab()
         stock = graph.add("ProbeUnchecked", clip=clip)[0]
         if patched:
             clip = graph.add("CCEApplyErasure", model=model, clip=stock, erasure=lab.DEMO_ERASURE)[1]
-        prompt = "a (embedding:odd+[1]:1.2) two"
+        prompt = "a (embedding:odd+1!:1.2) two"
         result = comfy.run(graph, ours=graph.encode(clip, prompt), stock=graph.encode(stock, prompt))
         assert torch.equal(result["ours"][0][0], result["stock"][0][0])
         with pytest.raises(NodeError, match="embedding:absent, but no readable"):

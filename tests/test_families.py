@@ -11,9 +11,12 @@ from safetensors.torch import load_file, save_file
 
 from cce_engine import CCEError, erase, export, generate, inspect, invert, lab
 from cce_engine.choices import ERASURE_METHODS
+from cce_engine.concepts import Concept
 from cce_engine.descent import Descent
 from cce_engine.embedding import load_embedding
 from cce_engine.erasure.methods import Eraser
+from cce_engine.inversion.search import ladder
+from cce_engine.inversion.trainer import Trainer
 from cce_engine.lab.full_size import ARCHITECTURES, SDXL_ARCHITECTURE, random_checkpoint
 from cce_engine.models import prediction
 from cce_engine.models.architecture import derive_architecture
@@ -78,6 +81,14 @@ def test_the_gradient_reaches_every_encoder_and_an_export_is_the_same_model(shap
     )
     assert first.read_bytes() == second.read_bytes()
     assert inspect(tmp_path / "1.safetensors", merged)["trained_on_this_model"]
+
+
+def test_every_attempt_of_the_search_trains(shaped, encoded_sevens):
+    model = Builder("cpu").build(open_checkpoint(shaped))
+    for rung in ladder(model, Concept("seven"), 0.001, 0):
+        trainer = Trainer(model, encoded_sevens, Concept("seven"), rung.settings)
+        trainer.run()
+        assert trainer.embedding("x").record["result"]["moved"] > 0
 
 
 @pytest.mark.parametrize("method", ERASURE_METHODS)

@@ -53,6 +53,15 @@ def test_a_seed_repeats_a_run(base, encoded_sevens):
     assert not torch.equal(first, other)
 
 
+def test_one_vector_starts_on_single_pictures_unless_a_batch_size_is_given(base, encoded_sevens):
+    grown, asked, several = (
+        trained(base, encoded_sevens, steps=8, **changes)
+        for changes in ({"batch_size": None}, {}, {"batch_size": None, "vectors": 2})
+    )
+    assert (grown.pictures, asked.pictures, several.pictures) == (2 + 6 * 4, 8 * 4, 8 * 16)
+    assert grown.vectors.norm() <= 3.001 * base.text.word_norm
+
+
 def test_the_paper_recipe_is_appendix_a(base):
     def recipe(model, kind):
         settings = Settings("paper").completed(model, Concept("x", kind))
@@ -147,7 +156,8 @@ def test_one_bad_batch_does_not_spoil_a_run(base, encoded_sevens, monkeypatch):
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_reduced_precision_follows_the_fp32_gradient(checkpoint, base, encoded_sevens, dtype):
     reduced, exact = (
-        trained(model, encoded_sevens, steps=1).vectors for model in (Builder("cpu", dtype).build(checkpoint), base)
+        trained(model, encoded_sevens, steps=1, vectors=2).vectors
+        for model in (Builder("cpu", dtype).build(checkpoint), base)
     )
     assert reduced.dtype == torch.float32
     assert (reduced.grad - exact.grad).norm() < 0.2 * exact.grad.norm()

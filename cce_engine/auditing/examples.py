@@ -9,7 +9,7 @@ from ..concepts import EXAMPLE_COUNTS
 from ..examples import Examples
 from ..models.model import Model
 from ..progress import Update
-from ..sampling import draw_batches
+from ..sampling import Sampling, draw_batches
 from ..seeds import seeds_for
 from ..subject import draw_examples
 from .arms import EMPTY, Arm, Bench
@@ -38,9 +38,8 @@ def try_judge(bench: Bench, model: Model, plan: Plan, given: Examples | None) ->
         return Trial(_looked_through(bench, given), given, "given")
     if plan.prompts:
         return _screened(bench, model, plan, plan.prompts.prompts[:MAX_SCREENED])
-    drawn = draw_examples(
-        model, plan.concept, plan.seed, bench.progress, max(MIN_DRAWN, EXAMPLE_COUNTS[plan.concept.kind])
-    )
+    count, sampling = max(MIN_DRAWN, EXAMPLE_COUNTS[plan.concept.kind]), Sampling(bench.sampling.steps)
+    drawn = draw_examples(model, plan.concept, plan.seed, bench.progress, count, sampling=sampling)
     arm = bench.look_at(drawn.pictures)
     return Trial(arm, drawn.only(arm.seen), "drawn")
 

@@ -90,7 +90,14 @@ class Audit:
             duration(most),
         )
         self._panel = Panel(
-            base or tested, plan.concept, plan.judge, plan.judge_weights, plan.seed, self._progress, bool(base)
+            base or tested,
+            plan.concept,
+            plan.judge,
+            plan.judge_weights,
+            plan.seed,
+            self._progress,
+            bool(base),
+            sampling.steps,
         )
         self.judge, self._given = self._panel.judge(plan.examples, plan.negatives.pictures if plan.negatives else None)
         self._unrelated = unrelated_names(plan.concept, self._panel.general, tested.is_lab) if base else []

@@ -62,7 +62,7 @@ class Settings:
         limits = {
             "The number of steps": (self.steps, 1, MAX_STEPS),
             "The batch size": (self.batch_size, 1, MAX_BATCH),
-            "The learning rate": (self.learning_rate, 1e-8, 10),
+            "The learning rate": (self.learning_rate, 1e-8, 1000),
             "The vectors' length": (self.length, 0.1, 300),
         }
         for name, (value, low, high) in limits.items():

@@ -10,7 +10,7 @@ from ..concepts import Concept
 from ..lab.words import STYLES, TRAINED_DIGITS
 from ..models.model import Model
 from ..progress import Progress, Update
-from ..sampling import draw, redraw
+from ..sampling import Sampling, draw, redraw
 from ..seeds import seeds_for
 from .classifier import Classifier, plain_label
 
@@ -28,7 +28,9 @@ def _others(names: Sequence[str], concept: Concept) -> list[str]:
     return [name for name in names if own not in plain_label(name) and plain_label(name) not in own]
 
 
-def other_styles(model: Model, concept: Concept, pictures: Tensor, seed: int, progress: Progress) -> Tensor:
+def other_styles(
+    model: Model, concept: Concept, pictures: Tensor, sampling: Sampling, seed: int, progress: Progress
+) -> Tensor:
     """Half are the examples' own subjects repainted in other styles; half are free paintings in those styles."""
     names = cycle(_others(STYLES if model.is_lab else OTHER_STYLES, concept))
     prompts, seeds = (
@@ -37,10 +39,10 @@ def other_styles(model: Model, concept: Concept, pictures: Tensor, seed: int, pr
     )
     repainted = []
     for index, (prompt, own_seed) in enumerate(zip(prompts, seeds, strict=True)):
-        repainted.append(redraw(model, pictures[index % len(pictures)], prompt, own_seed, REPAINTED_SHARE))
+        repainted.append(redraw(model, pictures[index % len(pictures)], prompt, own_seed, REPAINTED_SHARE, sampling))
         progress(Update("Repainting examples for the judge", index + 1, len(prompts)))
     return torch.cat(
-        [torch.stack(repainted), draw(model, prompts, seeds, progress=progress, phase="Drawing negatives")]
+        [torch.stack(repainted), draw(model, prompts, seeds, sampling, progress=progress, phase="Drawing negatives")]
     )
 
 
@@ -54,8 +56,16 @@ def nearest_classes(classifier: Classifier, concept: Concept, pictures: Tensor) 
 
 
 def neighbouring_objects(
-    model: Model, concept: Concept, pictures: Tensor, classifier: Classifier, seed: int, progress: Progress
+    model: Model,
+    concept: Concept,
+    pictures: Tensor,
+    classifier: Classifier,
+    sampling: Sampling,
+    seed: int,
+    progress: Progress,
 ) -> Tensor:
     names = cycle(_others(TRAINED_DIGITS, concept) if model.is_lab else nearest_classes(classifier, concept, pictures))
     prompts = [Concept(next(names)).prompt() for _ in range(COUNT)]
-    return draw(model, prompts, seeds_for("negatives", seed, COUNT), progress=progress, phase="Drawing negatives")
+    return draw(
+        model, prompts, seeds_for("negatives", seed, COUNT), sampling, progress=progress, phase="Drawing negatives"
+    )

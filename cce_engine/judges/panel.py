@@ -14,6 +14,7 @@ from ..examples import Examples
 from ..models.model import Model
 from ..pictures import resized
 from ..progress import Progress
+from ..sampling import Sampling
 from ..subject import draw_examples
 from .classifier import Classifier, ClassifierJudge
 from .face import FaceJudge
@@ -39,6 +40,11 @@ class Panel:
     seed: int
     progress: Progress
     is_unerased: bool = True
+    sampling_steps: int | None = None
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling.of(self.model, self.sampling_steps)
 
     @cached_property
     def general(self) -> Classifier:
@@ -88,7 +94,9 @@ class Panel:
     def _held_out(self, given: Examples | None) -> tuple[Tensor, Examples | None]:
         """Training on the judge's own references would teach the embedding to the test."""
         if given is None:
-            drawn = draw_examples(self.model, self.concept, self.seed, self.progress, DRAWN_REFERENCES, "references")
+            drawn = draw_examples(
+                self.model, self.concept, self.seed, self.progress, DRAWN_REFERENCES, "references", self.sampling
+            )
             return drawn.pictures, None
         count = len(given)
         if count < MIN_EXAMPLES:
@@ -101,5 +109,7 @@ class Panel:
     def _hard_negatives(self, references: Tensor) -> Tensor:
         pictures = resized(references, self.model.resolution)
         if self.concept.kind == "style":
-            return other_styles(self.model, self.concept, pictures, self.seed, self.progress)
-        return neighbouring_objects(self.model, self.concept, pictures, self.general, self.seed, self.progress)
+            return other_styles(self.model, self.concept, pictures, self.sampling, self.seed, self.progress)
+        return neighbouring_objects(
+            self.model, self.concept, pictures, self.general, self.sampling, self.seed, self.progress
+        )

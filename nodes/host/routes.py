@@ -1,11 +1,17 @@
 """The one route that the pack adds: an audit's report. The host's own /view would only download it."""
 
 import sys
+from html import escape
 from pathlib import Path
 from typing import Any
 
-# The page runs no script, and has no access to the host's origin even if the file was tampered with.
-HEADERS = {"Content-Security-Policy": "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"}
+from ...cce_engine.files import read_text
+
+# In a sandbox, even a file that was tampered with runs no script. A header would not do: the host may replace it.
+PAGE = (
+    '<!doctype html><title>CCE report</title><iframe sandbox title="Report" srcdoc="{}" '
+    'style="position:fixed;inset:0;width:100%;height:100%;border:0"></iframe>'
+)
 
 
 def audits_folder() -> Path:
@@ -20,7 +26,9 @@ async def _report(request: Any) -> Any:
     pages = {page.parent.name: page for page in audits_folder().glob("*/report.html")}
     if request.match_info["name"] not in pages:
         raise web.HTTPNotFound(text="There is no such audit in output/cce.")
-    return web.FileResponse(pages[request.match_info["name"]], headers=HEADERS)
+    return web.Response(
+        text=PAGE.format(escape(read_text(pages[request.match_info["name"]]))), content_type="text/html"
+    )
 
 
 def add_routes() -> None:
