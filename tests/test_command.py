@@ -85,3 +85,12 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert "Verdict: recovered" in output
     assert Image.open(tmp_path / "cce-demo" / "grid.png").size[0] > 500
     assert (tmp_path / "cce-demo" / "embedding.safetensors").exists()
+
+
+def test_the_hosts_requirements_name_no_torch_and_pin_nothing():
+    from packaging.requirements import Requirement
+
+    lines = (Path(__file__).parents[1] / "requirements.txt").read_text().splitlines()
+    wanted = [Requirement(line) for line in lines if not line.startswith("#")]
+    assert [each.name for each in wanted] == ["diffusers", "jinja2"]
+    assert all(bound.operator == ">=" for each in wanted for bound in each.specifier)
