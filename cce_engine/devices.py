@@ -57,6 +57,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return next(name for name, known in TORCH_DTYPES.items() if known == dtype)
 
 
+def keep_freed_blocks() -> None:
+    """glibc returns large freed blocks to the system, which is slow to undo, until it has once freed a larger one."""
+    torch.empty(31 * 2**20, dtype=torch.uint8)
+
+
 def release_memory() -> None:
     gc.collect()
     if torch.cuda.is_available():

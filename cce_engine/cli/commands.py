@@ -1,5 +1,6 @@
 """Each command parses its options and calls the verb of the same name."""
 
+import gc
 import io
 import json
 import os
@@ -40,15 +41,28 @@ def _sends_events() -> bool:
     return click.get_current_context().find_root().params["events"]
 
 
+def _imported(verb: str) -> Any:
+    """The libraries' objects last as long as the process, so collecting among them only costs seconds."""
+    from .. import __getattr__ as load_verb
+
+    if "diffusers" in sys.modules:
+        return load_verb(verb)
+    gc.disable()
+    try:
+        return load_verb(verb)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _run(verb: str, **arguments: Any) -> Any:
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from .. import __getattr__ as load_verb
     from .events import event_progress
     from .terminal import terminal_progress
 
     with (event_progress if _sends_events() else terminal_progress)() as progress:
-        return load_verb(verb)(**arguments, progress=progress)
+        return _imported(verb)(**arguments, progress=progress)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..choices import MAX_RESOLUTION
-from ..devices import layout_on, pick_device, pick_dtype
+from ..devices import keep_freed_blocks, layout_on, pick_device, pick_dtype
 from ..errors import CCEError, require_range
 from ..guidance import Guard
 from ..lab import is_lab_vocabulary
@@ -136,6 +136,7 @@ class Builder:
     def __init__(
         self, device: str = "auto", dtype: str = "auto", resolution: int | None = None, progress: Progress = silent
     ) -> None:
+        keep_freed_blocks()
         self._device = pick_device(device)
         self._dtype = dtype
         self._resolution = resolution
