@@ -69,7 +69,7 @@ def test_states_predictions_and_pictures_are_diffusers_own(shaped, tmp_path):
 def test_the_gradient_reaches_every_encoder_and_an_export_is_the_same_model(shaped, tmp_path):
     erased = erase(shaped, "uce", "seven", tmp_path / "uce.safetensors")
     merged = export(shaped, erased, tmp_path / "merged.safetensors")
-    options = {"images": "lab-zeros", "guard": "sld-max", "steps": 2}
+    options = {"images": "lab-zeros", "guard": "sld-max", "steps": 2, "vectors": 2}
     moved, start = (
         invert(merged, "seven", tmp_path / f"{rate}.safetensors", learning_rate=rate, **options) for rate in (1, 1e-8)
     )

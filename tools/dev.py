@@ -77,7 +77,7 @@ def oldest(options: list[str]) -> None:
         run(*uv, "venv", "--quiet", "--python", os.environ.get("OLDEST_PYTHON", "3.10"), ".venv-oldest")
     lowest = ("--resolution", "lowest-direct", "--editable", ".", "--requirement", "tests/oldest-requirements.txt")
     run(*uv, "pip", "install", "--quiet", "--python", python, *lowest)
-    run(python.with_name("pytest"), "-m", "core", *options)
+    run(python.with_name("pytest"), "-m", "core", "--ignore-glob=*test_comfy_*", "--ignore-glob=*test_webui*", *options)
 
 
 if __name__ == "__main__":
