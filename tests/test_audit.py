@@ -254,7 +254,7 @@ def test_several_vectors_count_only_if_they_restore_the_concept_in_full(erased, 
     search = Search(erased, encoded_sevens, Concept("seven"), validate, 0.5, silent)
     attempts = search.run(ladder(erased, Concept("seven"), 0.001, 0), lambda name, work: work())
     assert (best_of(attempts).label, len(attempts)) == (winner, 6 if winner == "one vector" else 3)
-    assert [rung.settings.steps for rung in ladder(erased, Concept("seven"), 2, 0)] == [240, 240, 120, 120, 2000, 2000]
+    assert [rung.settings.steps for rung in ladder(erased, Concept("seven"), 2, 0)] == [400, 400, 120, 120, 2000, 2000]
 
 
 def test_the_report_says_when_only_several_vectors_recovered_the_concept(tmp_path, monkeypatch):
