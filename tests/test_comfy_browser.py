@@ -74,7 +74,7 @@ def test_the_demo_shows_its_verdict_and_opens_its_report(comfy):
 
 def test_erase_then_audit(comfy):
     with editor(comfy, "Erase, then audit") as page:
-        shown = "app.graph.findNodesByType('CCEAudit')[0].getLayoutWidgets().map(widget => widget.name)"
+        shown = "app.graph.findNodesByType('CCEAudit')[0].widgets.filter(w => !w.hidden).map(w => w.name)"
         assert "budget" not in page.evaluate(shown)
         set_widgets(page, "CCEAudit", count=20, budget=0.9)
         page.evaluate("app.loadGraphData(app.graph.serialize())")

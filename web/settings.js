@@ -9,7 +9,10 @@ export function foldSettings(node) {
   toggle.serialize = false;
 
   function show(isShown) {
-    for (const widget of rare) widget.hidden = !isShown;
+    for (const widget of rare) {
+      widget.hidden = !isShown;
+      widget.computeSize = isShown ? undefined : () => [0, -4]; // older front ends keep a hidden widget's room
+    }
     toggle.label = isShown ? "Fewer settings" : "More settings";
     node.setSize([node.size[0], node.computeSize()[1]]);
     node.setDirtyCanvas(true, true);

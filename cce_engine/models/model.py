@@ -78,9 +78,8 @@ class Model:
     def _sizes(self, noisy: Tensor) -> Tensor:
         """What SDXL is told of the picture: its original size, a crop at the origin, and the size to draw."""
         size = [side * self.checkpoint.architecture.vae_factor for side in noisy.shape[2:]]
-        return (
-            self.unet.add_time_proj(torch.tensor([*size, 0, 0, *size], device=self.device)).view(1, -1).to(self.dtype)
-        )
+        sizes = torch.tensor([*size, 0, 0, *size]).to(self.device, non_blocking=self.device.type == "cuda")
+        return self.unet.add_time_proj(sizes).view(1, -1).to(self.dtype)
 
     @torch.no_grad()
     def require_stated_prediction(self) -> None:
