@@ -14,7 +14,7 @@ from cce_engine.models.checkpoint import open_checkpoint
 pytestmark = pytest.mark.skipif(not (WEBUI / "launch.py").exists(), reason="no web UI: set WEBUI_PATH")
 # With its mask fully on and no momentum, SLD gives u + g (p - s).
 FULLY_ON = ("sld-custom", "a church", 0, 1e6, 100, 0, 0)
-LONG = 600_000
+LONG = 180_000
 
 
 @pytest.fixture(scope="module")
@@ -100,10 +100,11 @@ def test_guards_act_in_img2img_inpainting_and_the_hires_pass(webui):
             {"cfg_scale": g} | ({"hr_cfg": g, "hr_additional_modules": ["Use same choices"]} if IS_FORGE else {})
             for g in (7, 8)
         ]
+        # This comes first also because Forge's img2img takes some noise from where the last job left the generator.
+        plain = webui.draw(prompt="", **scales[0], **common)
         guarded = webui.draw(*FULLY_ON, prompt="", **scales[0], **common)
         same = webui.draw(prompt="", negative_prompt="a church", **scales[1], **common)
-        is_unseeded = IS_FORGE and "mask" in common  # Forge's noise under a mask differs from run to run
-        assert gap(guarded, same) <= (gap(guarded, webui.draw(prompt="", **common)) / 2 if is_unseeded else 2)
+        assert gap(guarded, same) <= 2 < gap(guarded, plain) / 3
         assert "CCE guard" in guarded[1]
 
 

@@ -42,7 +42,15 @@ class WebUI(Host):
         in_host("-c", f"from modules import launch_utils; launch_utils.run_extension_installer({str(extension)!r})")
         freezes.append(in_host("-m", "pip", "freeze"))
         flags = ["--skip-prepare-environment", "--skip-torch-cuda-test", "--api", "--no-hashing", *ON_CPU]
-        flags += ["--data-dir", str(base), "--port", str(port), *shlex.split(os.environ.get("WEBUI_ARGS", ""))]
+        flags += [
+            "--data-dir",
+            str(base),
+            "--gradio-allowed-path",
+            str(WEBUI),
+            "--port",
+            str(port),
+            *shlex.split(os.environ.get("WEBUI_ARGS", "")),
+        ]
         (base / "config.json").write_text(json.dumps({"auto_launch_browser": "Disable", "live_previews_enable": False}))
         with (base / "log.txt").open("w") as log:
             variables = VARIABLES | {
