@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cce_engine.models import attention
+from cce_engine.models import attention, convolution
 from cce_engine.models.model import Builder
 
 pytestmark = pytest.mark.core
@@ -19,6 +19,32 @@ def test_blocked_attention_has_sdpas_values_and_gradients(heads, tokens, width, 
         outputs = attention.BlockedAttention.apply(*inputs), F.scaled_dot_product_attention(*inputs, scale=1.0)
         ours, theirs = (torch.stack([output, *torch.autograd.grad(output, inputs, upstream)]) for output in outputs)
     assert torch.allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("peak", [0, 60, 100, 400])
+def test_blocked_attention_in_bf16_is_right_where_an_unsampled_key_stands_out(peak):
+    q, k, v, upstream = torch.randn(4, 2, 256, 40, generator=torch.Generator().manual_seed(0))
+    q[..., 0], k[..., 0] = 1, 0
+    k[1, 3:6, 0] = peak
+    reduced = [tensor.bfloat16().requires_grad_() for tensor in (q * 0.5, k, v)]
+    exact = [tensor.detach().float().requires_grad_() for tensor in reduced]
+    ours, theirs = attention.BlockedAttention.apply(*reduced), F.scaled_dot_product_attention(*exact, scale=1.0)
+    d_ours, d_theirs = torch.autograd.grad(ours, reduced, upstream), torch.autograd.grad(theirs, exact, upstream)
+    for mine, right in zip(
+        (ours, d_ours[0][..., 1:], *d_ours[1:]), (theirs, d_theirs[0][..., 1:], *d_theirs[1:]), strict=True
+    ):
+        assert (mine - right).norm() < 0.01 * right.norm()
+
+
+@given(st.integers(1, 2), st.integers(1, 5), st.integers(1, 5), st.integers(0, 1))
+def test_a_convolution_before_enlarging_equals_one_after_it(rows, height, width, odd):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Conv2d(3, convolution.WIDE, 3, padding=1), torch.randn(rows, 3, height, width).requires_grad_()
+    size = torch.Size([2 * height, 2 * width - odd])
+    ours, theirs = convolution.convolve_enlarged(layer, x, size), layer(F.interpolate(x, size))
+    assert torch.allclose(ours, theirs, atol=1e-5)
+    gradients = (torch.autograd.grad(each.square().mean(), [x, layer.weight, layer.bias]) for each in (ours, theirs))
+    assert all(torch.allclose(mine, right, atol=1e-5) for mine, right in zip(*gradients, strict=True))
 
 
 def test_bf16_on_a_cpu_follows_the_fp32_gradient(checkpoint, base, monkeypatch):

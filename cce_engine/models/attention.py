@@ -1,14 +1,18 @@
-"""Attention. For bfloat16 on a CPU, blocks of plain matrix products run twice as fast as SDPA's kernel."""
+"""Attention. For bfloat16 on a CPU, blocks of matrix products run over twice as fast as SDPA's kernel."""
 
+import math
 from collections.abc import Iterator
-from itertools import product
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK_VALUES = 2**21  # the attention weights of one head's block, few enough to stay in the processor's cache
+BLOCK_VALUES = 2**21  # the attention weights that a thread holds at once, few enough to stay in the processor's cache
+SAMPLED_KEYS = 32  # from which a query's highest score is guessed
+HEADROOM = 50.0  # between that guess and zero; bfloat16 reaches down to exp(-87)
+HIGHEST_SUM = math.exp(-10)  # below this, sigmoid(x) is exp(x) to one part in 20,000
 
 
 def attend(layer: Any, pixels: Tensor, context: Tensor) -> Tensor:
@@ -18,42 +22,81 @@ def attend(layer: Any, pixels: Tensor, context: Tensor) -> Tensor:
         part.unflatten(-1, (layer.heads, -1)).transpose(1, 2)
         for part in (queries, layer.to_k(context), layer.to_v(context))
     )
-    if (q.device.type, q.dtype) != ("cpu", torch.bfloat16):
+    if (q.device.type, q.dtype) != ("cpu", torch.bfloat16) or not _has_onednn_bf16():
         mixed = F.scaled_dot_product_attention(q, k, v)
     elif q.shape[2] * k.shape[2] < BLOCK_VALUES // 2:
-        mixed = (q @ (k * layer.scale).mT).softmax(-1) @ v
+        mixed = ((k * layer.scale) @ q.mT).softmax(-2).mT @ v  # a softmax along short rows is slow
     else:
         mixed = BlockedAttention.apply(*(part.flatten(0, 1).contiguous() for part in (q, k * layer.scale, v)))
     return layer.to_out[0](mixed.view(q.shape).transpose(1, 2).reshape(pixels.shape))
 
 
-def _blocks(queries: Tensor, keys: Tensor) -> Iterator[tuple[slice, slice]]:
-    """Heads and rows. With a head for each thread, a block's weights never leave the core that made them."""
-    heads, rows = torch.get_num_threads(), max(1, BLOCK_VALUES // keys.shape[1])
-    for head, row in product(range(0, len(queries), heads), range(0, queries.shape[1], rows)):
-        yield slice(head, head + heads), slice(row, row + rows)
+@cache
+def _has_onednn_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 class BlockedAttention(torch.autograd.Function):
-    """softmax(q k^T) v for [heads, tokens, width]. The weights are made again on the way back, and never stored."""
+    """softmax(q k^T) v for [heads, tokens, width]. The weights are made again on the way back, and never stored.
+
+    No pass over the weights is spent outside a matrix product. Two more columns in each factor subtract a number
+    from each row or add the row up, and oneDNN applies a sigmoid or a multiplication to the product as it goes.
+    """
 
     @staticmethod
     def forward(context: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        context.save_for_backward(q, k, v)
-        output, keys = torch.empty_like(q), k.mT.contiguous()
-        for heads, rows in _blocks(q, k):
-            output[heads, rows] = (q[heads, rows] @ keys[heads]).softmax(-1) @ v[heads]
+        keys, values = (F.pad(part, (0, 2), value=1) for part in (k, v))
+        queries = _lowered(q, k[:, :: max(1, k.shape[1] // SAMPLED_KEYS)])
+        sums = _weighted_sums(queries, keys, values)
+        for head in (sums[..., -1].amax(1) > HIGHEST_SUM).nonzero():  # the guess missed a score by far
+            queries[head] = _lowered(q[head], k[head])
+            sums[head] = _weighted_sums(queries[head], keys[head], values[head])
+        totals = sums[..., -1:].clone()
+        output = sums[..., :-2] / totals
+        context.save_for_backward(queries, keys, values, totals, output)
         return output
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = context.saved_tensors
-        d_output, keys, values = gradients[0].contiguous(), k.mT.contiguous(), v.mT.contiguous()
-        d_q, d_keys, d_values = torch.empty_like(q), torch.zeros(keys.shape), torch.zeros(values.shape)
-        for heads, rows in _blocks(q, k):
-            weights = (q[heads, rows] @ keys[heads]).softmax(-1)
-            d_scores = torch._softmax_backward_data(d_output[heads, rows] @ values[heads], weights, -1, q.dtype)
-            d_q[heads, rows] = d_scores @ k[heads]
-            d_keys[heads] += q[heads, rows].mT @ d_scores  # summed in fp32
-            d_values[heads] += d_output[heads, rows].mT @ weights
-        return d_q, d_keys.mT.to(q.dtype), d_values.mT.to(q.dtype)
+        queries, keys, values, totals, output = context.saved_tensors
+        # d score = weight (d output . value - d output . output), with the weights' totals moved into d output
+        d_output = gradients[0] / totals
+        d_output = _less(d_output, (d_output.float() * output).sum(-1, keepdim=True))
+        d_q, d_keys, d_values = torch.empty_like(queries), torch.zeros(keys.mT.shape), torch.zeros(values.mT.shape)
+        for head, rows in _blocks(queries, keys):
+            weights = _weights(queries[head, rows], keys[head])
+            d_scores = torch.ops.mkldnn._linear_pointwise.binary(
+                d_output[head, rows], weights, values[head], None, "mul"
+            )
+            torch.mm(d_scores, keys[head], out=d_q[head, rows])
+            d_keys[head] += queries[head, rows].T @ d_scores  # summed in fp32
+            d_values[head] += d_output[head, rows].T @ weights
+        return d_q[..., :-2], d_keys.mT[..., :-2].to(keys.dtype), d_values.mT[..., :-2].to(keys.dtype)
+
+
+def _blocks(queries: Tensor, keys: Tensor) -> Iterator[tuple[int, slice]]:
+    rows = max(1, torch.get_num_threads() * BLOCK_VALUES // keys.shape[1])
+    return ((head, slice(row, row + rows)) for head in range(len(keys)) for row in range(0, queries.shape[1], rows))
+
+
+def _less(rows: Tensor, amounts: Tensor) -> Tensor:
+    """Appends minus each row's amount as two columns, whose sum holds twice the digits of one."""
+    rounded = amounts.to(rows.dtype)
+    return torch.cat([rows, -rounded, (rounded - amounts).to(rows.dtype)], -1)
+
+
+def _lowered(q: Tensor, k: Tensor) -> Tensor:
+    """The queries, changed so that their highest score with these keys is -HEADROOM."""
+    return _less(q, (q.float() @ k.float().mT).amax(-1, keepdim=True) + HEADROOM)
+
+
+def _weights(queries: Tensor, keys: Tensor) -> Tensor:
+    """exp(scores), which far below zero is their sigmoid."""
+    return torch.ops.mkldnn._linear_pointwise(queries, keys, None, "sigmoid", [], "")
+
+
+def _weighted_sums(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    sums = torch.empty_like(queries)
+    for head, rows in _blocks(queries, keys):
+        torch.mm(_weights(queries[head, rows], keys[head]), values[head], out=sums[head, rows])
+    return sums

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .attention import attend
-
-KERNEL = [(top, left) for top in range(3) for left in range(3)]
+from .convolution import convolve, convolve_enlarged
 
 
 @dataclass(frozen=True)
@@ -38,13 +37,13 @@ class UNetPass:
         for block in unet.down_blocks:
             for index in range(len(block.resnets)):
                 skips.append(self._stage(block, index, skips[-1], time))
-            skips += [layer.conv(skips[-1]) for layer in block.downsamplers or ()]
+            skips += [convolve(layer.conv, skips[-1]) for layer in block.downsamplers or ()]
         x = self._stage(unet.mid_block, 1, self._stage(unet.mid_block, 0, skips[-1], time), time)
         for block in unet.up_blocks:
             for index in range(len(block.resnets)):
                 x = self._stage(block, index, torch.cat([x, _tiled(skips.pop(), self.rows)], 1), time)
             for layer in block.upsamplers or ():
-                x = _convolve(layer.conv, F.interpolate(x, skips[-1].shape[2:], mode="nearest"))
+                x = convolve_enlarged(layer.conv, x, skips[-1].shape[2:])
         return unet.conv_out(F.silu(unet.conv_norm_out(x)))
 
     def _stage(self, block: Any, index: int, x: Tensor, time: Tensor) -> Tensor:
@@ -74,20 +73,10 @@ def _tiled(x: Tensor, rows: int) -> Tensor:
     return x if len(x) == rows else torch.cat([x] * (rows // len(x)))
 
 
-def _convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:
-    """A CPU rearranges a convolution's weights at every call. On few pixels that outweighs the sums themselves."""
-    rows, _, height, width = x.shape
-    if x.device.type != "cpu" or rows * height * width > layer.out_channels // 2:
-        return layer(x)
-    padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
-    patches = torch.cat([padded[:, top : top + height, left : left + width] for top, left in KERNEL], -1)
-    return F.linear(patches, layer.weight.permute(0, 2, 3, 1).flatten(1), layer.bias).permute(0, 3, 1, 2)
-
-
 def _resnet(block: Any, x: Tensor, time: Tensor) -> Tensor:
     shift = block.time_emb_proj(time)[..., None, None]
-    change = _convolve(block.conv1, F.silu(block.norm1(x))) + (shift if len(shift) == 1 else _tiled(shift, len(x)))
-    change = _convolve(block.conv2, F.silu(block.norm2(change)))
+    change = convolve(block.conv1, F.silu(block.norm1(x))) + (shift if len(shift) == 1 else _tiled(shift, len(x)))
+    change = convolve(block.conv2, F.silu(block.norm2(change)))
     return change + (block.conv_shortcut(x) if block.conv_shortcut else x)
 
 
