@@ -2,11 +2,12 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element } from "./elements.js";
-import { panelOf } from "./panel.js";
+import { hasVerdict, panelOf } from "./panel.js";
 import { foldSettings } from "./settings.js";
 import { addUploader } from "./upload.js";
 
 const running = new Set();
+const current = new Set(); // the ids of the nodes whose results hold for this run
 
 // A node inside subgraphs is named by the path to it, such as "4:12".
 function nodeOf(id) {
@@ -28,17 +29,30 @@ function showEnd(text) {
   running.clear();
 }
 
+// An audit that the run never reached still shows the verdict of an earlier one, maybe on another model.
+function showFailure(text) {
+  for (const id of Object.keys(app.nodeOutputs)) {
+    if (current.has(id) || !app.nodeOutputs[id]?.cce?.at(-1).verdict) continue;
+    delete app.nodeOutputs[id];
+    if (hasVerdict(nodeOf(id))) panelOf(nodeOf(id)).showResult({ text });
+  }
+  showEnd(text);
+}
+
 app.registerExtension({
   name: "cce.panels",
   setup() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("cce.css", import.meta.url) }));
     api.addEventListener("cce.progress", showProgress);
+    api.addEventListener("execution_start", () => current.clear());
+    api.addEventListener("execution_cached", ({ detail }) => detail.nodes.forEach(id => current.add(String(id))));
+    api.addEventListener("executed", ({ detail }) => current.add(String(detail.display_node ?? detail.node)));
     api.addEventListener("execution_success", () => showEnd(""));
-    api.addEventListener("execution_interrupted", () => showEnd("Cancelled."));
+    api.addEventListener("execution_interrupted", () => showFailure("Cancelled."));
     api.addEventListener("execution_error", ({ detail }) => {
       const node = nodeOf(detail.node_id);
       if (node?.comfyClass?.startsWith("CCE")) panelOf(node).showResult({ text: detail.exception_message, failed: true });
-      showEnd("Stopped.");
+      showFailure("Stopped.");
     });
   },
   beforeRegisterNodeDef(nodeType, definition) {

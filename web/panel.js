@@ -43,6 +43,7 @@ class Panel {
 
   showResult(result) {
     this.isRunning = false;
+    this.hasVerdict = Boolean(result.verdict);
     const parts = [
       result.verdict && element("div", { class: "cce-verdict", "data-verdict": result.verdict }, `Verdict: ${result.verdict}`),
       element("div", { class: result.failed ? "cce-failure" : "cce-text" }, result.text),
@@ -56,6 +57,8 @@ class Panel {
 }
 
 const panels = new WeakMap();
+
+export const hasVerdict = node => panels.get(node)?.hasVerdict;
 
 export function panelOf(node) {
   if (!panels.has(node)) panels.set(node, new Panel(node));
