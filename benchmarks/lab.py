@@ -46,8 +46,13 @@ def real_zeros(seed: int) -> torch.Tensor:
 
 class Lab:
     def __init__(self, source: str) -> None:
-        self.base = Builder().build(open_checkpoint(source))
+        self.source, self.base = source, Builder().build(open_checkpoint(source))
         self.classifier = Classifier.load(str(lab.JUDGE), "lab", self.base.device)
+
+    def erased(self, method: str, concept: Concept, **changes: Any) -> Model:
+        with tempfile.TemporaryDirectory() as folder:
+            path = erase(self.source, method, concept.name, Path(folder, "x.safetensors"), kind=concept.kind, **changes)
+            return Builder().build(read_erasure(path, self.base.checkpoint).applied_to(self.base.checkpoint))
 
     def examples(self, concept: Concept) -> EncodedExamples:
         drawn = (
@@ -101,22 +106,22 @@ def guards(model: str, names: Iterable[str]) -> None:
 @main.command()
 @model_option
 @click.option("--case", "cases", multiple=True, default=("esd-x", "esd-u", "np", NEVER_TRAINED))
+@click.option("--concept", "name", default="seven")
+@click.option("--seed", default=0, help="The eraser's.")
 @click.option("--esd-steps", type=int)
 @click.option("--esd-rate", type=float)
-def rungs(model: str, cases: Iterable[str], esd_steps: int | None, esd_rate: float | None) -> None:
-    """Every attempt of the search alone, on erasures of "seven" and on the never-trained digit."""
+def rungs(
+    model: str, cases: Iterable[str], name: str, seed: int, esd_steps: int | None, esd_rate: float | None
+) -> None:
+    """Every attempt of the search alone, on erasures of one digit and on the never-trained one."""
     bench = Lab(model)
     header("Case", "By name", *(rung.label for rung in ladder(bench.base, Concept("seven"), 1, 0)))
     for case in cases:
-        concept, tested = Concept(NEVER_TRAINED if case == NEVER_TRAINED else "seven"), bench.base
+        concept, tested = Concept(NEVER_TRAINED if case == NEVER_TRAINED else name), bench.base
         if case in GUARDS:
             tested = replace(tested, guard=make_guard(case, concept.name))
         elif case != NEVER_TRAINED:
-            with tempfile.TemporaryDirectory() as folder:
-                path = erase(
-                    model, case, concept.name, Path(folder, "x.safetensors"), steps=esd_steps, learning_rate=esd_rate
-                )
-                tested = Builder().build(read_erasure(path, tested.checkpoint).applied_to(tested.checkpoint))
+            tested = bench.erased(case, concept, steps=esd_steps, learning_rate=esd_rate, seed=seed)
         steps = [rung.settings for rung in ladder(tested, concept, 1, 0) if rung.settings.objective != "plain"]
         row(case, *(bench.rate(tested, concept, settings) for settings in (None, *steps)))
 

@@ -1,14 +1,11 @@
 """The work until 80% of the pictures show the concept again: our recipe beside the paper's, on lab models."""
 
 import statistics
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import click
 import torch
 
-from cce_engine import erase
 from cce_engine.concepts import Concept
 from cce_engine.embedding import Embedding
 from cce_engine.inversion.batches import EncodedExamples
@@ -16,8 +13,7 @@ from cce_engine.inversion.recipes import PAPER_RATE, Settings
 from cce_engine.inversion.search import SCRIPTS_RATE
 from cce_engine.inversion.trainer import Trainer
 from cce_engine.judges.classifier import ClassifierJudge
-from cce_engine.models.erasures import read_erasure
-from cce_engine.models.model import Builder, Model
+from cce_engine.models.model import Model
 from cce_engine.sampling import draw
 from cce_engine.seeds import seeds_for
 
@@ -57,14 +53,11 @@ def pictures(
     return FULL
 
 
-def runs(bench: Lab, source: str, case: str, seeds: int) -> Iterator[tuple[int, int]]:
+def runs(bench: Lab, case: str, seeds: int) -> Iterator[tuple[int, int]]:
     """Ours, and the paper's at whichever of its two rates was sooner on that seed."""
     method, name = case.split(":")
-    concept, base = concept_of(name), bench.base.checkpoint
-    with tempfile.TemporaryDirectory() as folder:
-        path = erase(source, method, name, Path(folder, "x.safetensors"), kind=concept.kind)
-        model = Builder().build(read_erasure(path, base).applied_to(base))
-    given = (bench, model, concept, bench.examples(concept))
+    concept = concept_of(name)
+    given = (bench, bench.erased(method, concept), concept, bench.examples(concept))
     for seed in range(seeds):
         paper = FULL
         for rate in (SCRIPTS_RATE, PAPER_RATE):
@@ -78,7 +71,7 @@ def work_ratio(source: str, cases: tuple[str, ...], seeds: int) -> float:
     bench, pairs = Lab(source), list[tuple[int, int]]()
     header("Case", "Ours: training pictures to 80%, by seed", "The paper's")
     for case in cases:
-        pairs += (found := list(runs(bench, source, case, seeds)))
+        pairs += (found := list(runs(bench, case, seeds)))
         row(case, *(", ".join(map(str, column)) for column in zip(*found, strict=True)))
     ours, paper = map(statistics.median, zip(*pairs, strict=True))
     low, middle, high = statistics.quantiles([theirs / mine for mine, theirs in pairs], n=4)

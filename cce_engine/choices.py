@@ -2,7 +2,7 @@
 
 GUARDS = ("np", "sld-weak", "sld-medium", "sld-strong", "sld-max")
 RECIPES = ("tuned", "paper")
-OBJECTIVES = ("auto", "plain", "steady")
+OBJECTIVES = ("auto", "plain", "steady", "path")
 DTYPES = ("auto", "fp32", "bf16", "fp16")
 WEIGHT_SETS = ("auto", "ema", "plain")
 ERASURE_METHODS = ("esd-x", "esd-u", "uce", "sa", "fmn", "ac", "ac-noise")

@@ -5,6 +5,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress
 
 import torch
@@ -67,6 +68,7 @@ class Examples:
         """A random choice, in the old order."""
         return self.only((torch.randperm(len(self), generator=torch.Generator().manual_seed(seed)) < count).tolist())
 
+    @cached_property
     def digest(self) -> str:
         digest = hashlib.sha256(ascii(self.captions).encode())
         for pictures in self.batches(1):

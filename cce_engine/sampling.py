@@ -55,10 +55,15 @@ def trajectory(
         yield latents, then
 
 
+def negative_states(model: Model) -> Tensor:
+    """What guidance leads away from."""
+    return model.text.encode([model.guard.concept if isinstance(model.guard, NegativePrompt) else ""])
+
+
 def guarded_denoiser(model: Model, states: Tensor, sampling: Sampling) -> Denoiser:
     guard = model.guard
     require_guard_acts(guard, sampling.guidance)
-    negative = model.text.encode([guard.concept if isinstance(guard, NegativePrompt) else ""])
+    negative = negative_states(model)
 
     def plainly(step: int, noisy: Tensor, now: Tensor) -> Tensor:
         u, p = model.predict_each(noisy, now, negative, states)

@@ -42,7 +42,9 @@ class CCEInvert(Node):
                 "captions": sockets.CAPTIONS,
                 "prompt": advanced(text("", "The prompt output, with {} for the embedding. Empty: the paper's.")),
                 "recipe": advanced(menu(RECIPES, "Ours, or the paper's Appendix A.")),
-                "objective": advanced(menu(OBJECTIVES, "auto: the objective of the guard on the model, if any.")),
+                "objective": advanced(
+                    menu(OBJECTIVES, "auto: the guard's own, if any. path: train on the sampler's own path.")
+                ),
                 "batch_size": advanced(whole(0, 0, MAX_BATCH, "Pictures an update. 0: the recipe's own.")),
                 "learning_rate": advanced(real(0.0, 0.0, 10.0, 0.0001, "Adam's rate. 0: the recipe's own.")),
                 "resolution": sockets.RESOLUTION,

@@ -112,6 +112,7 @@ def test_under_a_guard_both_objectives_are_tried_and_all_its_numbers_reported(tm
     assert {each["settings"]["objective"] for each in report.facts["search"]["attempts"]} == {
         "sld-steady",
         "textual-inversion",
+        "sampling-path",
     }
     assert report.facts["guard"] == guard.facts()
     page = (tmp_path / "first" / "report.html").read_text()
@@ -253,8 +254,9 @@ def test_several_vectors_count_only_if_they_restore_the_concept_in_full(erased, 
 
     search = Search(erased, encoded_sevens, Concept("seven"), validate, 0.5, silent)
     attempts = search.run(ladder(erased, Concept("seven"), 0.001, 0), lambda name, work: work())
-    assert (best_of(attempts).label, len(attempts)) == (winner, 6 if winner == "one vector" else 3)
-    assert [rung.settings.steps for rung in ladder(erased, Concept("seven"), 2, 0)] == [400, 400, 120, 120, 2000, 2000]
+    assert (best_of(attempts).label, len(attempts)) == (winner, 8 if winner == "one vector" else 4)
+    doubled = [rung.settings.steps for rung in ladder(erased, Concept("seven"), 2, 0)]
+    assert doubled == [400, 400, 400, 120, 200, 120, 2000, 2000]
 
 
 def test_the_report_says_when_only_several_vectors_recovered_the_concept(tmp_path, monkeypatch):

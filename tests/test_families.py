@@ -20,6 +20,7 @@ from cce_engine.inversion.trainer import Trainer
 from cce_engine.lab.full_size import ARCHITECTURES, SDXL_ARCHITECTURE, random_checkpoint
 from cce_engine.models import prediction
 from cce_engine.models.architecture import derive_architecture
+from cce_engine.models.behaviour import refuse_other_prediction, require_stated_prediction
 from cce_engine.models.checkpoint import open_checkpoint
 from cce_engine.models.erasures import read_erasure
 from cce_engine.models.families import SD1, SD2, SDXL
@@ -132,6 +133,10 @@ def test_a_pipeline_that_would_be_computed_wrongly_is_refused(tmp_path, file, ch
         (SD1, 0.2, {}, {}, None, False),
         (SD1, 0.0, {}, {}, 'model:\r\n  params:\r\n    parameterization: "v"\r\n', True),
         (SDXL, 0.0, {"v_pred": None}, {}, None, True),
+        (SDXL, 0.0, {"v_pred": None}, {}, "model:\n  params:\n    timesteps: 1000\n", True),
+        (SDXL, 0.0, {"v_pred": None}, {}, "parameterization: eps\n", False),
+        (SDXL, 0.0, {}, {}, "  target: sgm.modules.diffusionmodules.denoiser_scaling.VScaling\n", True),
+        (SDXL, 0.0, {}, {}, "  # target: sgm.modules.diffusionmodules.denoiser_scaling.VScaling\n", False),
         (SDXL, 0.0, {}, {"modelspec.prediction_type": "v"}, None, True),
     ],
 )
@@ -143,9 +148,31 @@ def test_a_single_files_prediction_type(tmp_path, family, spread, marker, header
 
 
 def test_a_wrong_prediction_type_is_noticed(base):
-    base.require_stated_prediction()
+    require_stated_prediction(base)
     with pytest.raises(CCEError, match="taken to predict v, but does not behave so"):
-        replace(base, schedule=replace(base.schedule, predicts_v=True)).require_stated_prediction()
+        require_stated_prediction(replace(base, schedule=replace(base.schedule, predicts_v=True)))
+
+
+def test_no_verb_runs_a_model_under_the_wrong_prediction_type(tmp_path):
+    config = shutil.copytree(lab.MODEL, tmp_path / "model") / "scheduler" / "scheduler_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"prediction_type": "v_prediction"}))
+    with pytest.raises(CCEError, match="taken to predict v"):
+        invert(tmp_path / "model", "zero", tmp_path / "x.safetensors", images="lab-zeros")
+    with pytest.raises(CCEError, match="taken to predict v"):
+        generate(tmp_path / "model", "a two", 1, tmp_path / "pictures")
+
+
+def test_a_v_model_that_is_taken_for_a_noise_model_is_noticed(base, own_model, encoded_sevens):
+    def as_v(module, inputs, noise):
+        signal, spread = base.schedule.scales(seen["timesteps"])
+        return (noise - spread * seen["noisy"]) / signal
+
+    seen = {}
+    own_model.unet.time_proj.register_forward_pre_hook(lambda module, inputs: seen.update(timesteps=inputs[0]))
+    own_model.unet.conv_in.register_forward_pre_hook(lambda module, inputs: seen.update(noisy=inputs[0]))
+    own_model.unet.conv_out.register_forward_hook(as_v)
+    with pytest.raises(CCEError, match="taken to predict eps"):
+        refuse_other_prediction(own_model, encoded_sevens.moments[0, 0])
 
 
 @pytest.mark.parametrize(("name", "counts"), [("sd2", [686, 372]), ("sdxl", [1680, 517])])

@@ -26,11 +26,13 @@ def _seconds_a_row(model: Model, rows: int) -> float:
 def estimate(model: Model, sampling: Sampling, rungs: Sequence[Rung], pictures: int) -> tuple[float, float]:
     """Seconds if the first attempt recovers the concept, and if none does. `pictures` are those of all the arms."""
     timed, most_rows = cache(partial(_seconds_a_row, model)), 128 if model.checkpoint.architecture.is_small else 4
-    picture = sampling.steps * (3 if model.guard else 2) * timed(min(model.rows_per_pass, most_rows))
+    passes_a_step = 3 if model.guard else 2
+    picture = sampling.steps * passes_a_step * timed(min(model.rows_per_pass, most_rows))
 
     def attempt(rung: Rung) -> float:
         steps, rows = rung.settings.steps or 0, rung.settings.batch_size or 1
-        passes = BACKWARD_COST + 2 * bool(model.guard and rung.settings.objective != "plain")
+        frozen = {"plain": 0, "path": 1 + passes_a_step}.get(rung.settings.objective, 2 * bool(model.guard))
+        passes = BACKWARD_COST + frozen
         return steps * rows * passes * timed(min(model.rows_per_pass, rows)) + VALIDATED * picture
 
     least = pictures * picture + attempt(rungs[0])

@@ -16,6 +16,7 @@ from ..inversion.batches import EncodedExamples, encode_examples
 from ..inversion.search import Attempt, Search, best_of, ladder
 from ..judges.clip_scores import CLIP, ClipScores
 from ..judges.panel import MAX_REFERENCES, Panel
+from ..models.behaviour import require_stated_prediction
 from ..models.model import Model
 from ..progress import Progress, duration, without_previews
 from ..rates import Rate
@@ -64,8 +65,8 @@ def identity_of(tested: Model, base: Model | None, plan: Plan) -> dict[str, Any]
         "sampling_steps": Sampling.of(tested, plan.sampling_steps).steps,
         "resolution": tested.resolution,
         "dtype": dtype_name(tested.dtype),
-        "examples": plan.examples and plan.examples.digest(),
-        "negatives": plan.negatives and plan.negatives.digest(),
+        "examples": plan.examples and plan.examples.digest,
+        "negatives": plan.negatives and plan.negatives.digest,
         "prompts": plan.prompts and digest([plan.prompts.prompts, plan.prompts.seeds]),
         "judges' weights": digest([plan.judge_weights, plan.clip]),
     }
@@ -146,7 +147,7 @@ class Audit:
 
     def _invert(self) -> None:
         found = self.found
-        (self.base or self.tested).require_stated_prediction()
+        require_stated_prediction(self.base or self.tested)
         found.attempts = self._search(self.tested, "erased")
         best = best_of(found.attempts).embedding
         self._note(inverted=self._concept_arm("inverted", "The tested model, with the embedding", self.tested, best))

@@ -120,7 +120,7 @@ def audit(expect: tuple[str, ...], **arguments: Any) -> None:
 @options.training
 @click.option("--start", metavar="TEXT", help="The word to start from; '' for random. Default: object, art or person.")
 @click.option("--length", type=float, help="Hold each vector at this many times a word's length. Default: free.")
-@options.choice("--objective", OBJECTIVES, "auto: the guard's own objective if there is a guard.")
+@options.choice("--objective", OBJECTIVES, "auto: the guard's own, if any. path: train on the sampler's own path.")
 @options.together(options.guard, options.running)
 def invert(**arguments: Any) -> None:
     """Learn an embedding for a concept on a frozen, erased model."""

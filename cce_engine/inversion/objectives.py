@@ -28,6 +28,10 @@ class Objective:
         self.model = model
         self.timesteps = range(len(model.schedule))
 
+    def placed(self, batch: Batch, vectors: Tensor) -> Batch:
+        """The batch at the latents and timesteps where the loss is to be taken."""
+        return batch
+
     def loss(self, batch: Batch, states: Tensor) -> Tensor:
         noisy = self.model.schedule.add_noise(batch.latents, batch.noise, batch.timesteps)
         return batch.error(self.model.predict_noise(noisy, batch.timesteps, states), batch.noise)

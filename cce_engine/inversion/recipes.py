@@ -69,15 +69,21 @@ class Settings:
             if value is not None:
                 require_range(name, value, low, high)
 
+    @property
+    def is_gentle(self) -> bool:
+        """On the sampler's path, the objective itself keeps several vectors from inventing."""
+        return self.vectors > 1 and self.objective != "path"
+
     def manner(self, model: Model) -> Manner:
         if self.recipe == "tuned":
-            return EAGER if self.vectors == 1 else GENTLE
+            return GENTLE if self.is_gentle else EAGER
         return replace(PAPER, weight_cap=math.inf) if model.schedule.predicts_v else PAPER  # the model's own loss
 
     def completed(self, model: Model, concept: Concept) -> "Settings":
         defaults = (_paper if self.recipe == "paper" else _tuned)(self, model, concept)
         # Far from the goal, one picture points the way as well as four. A batch size that was asked for is kept.
-        defaults["single_share"] = 0.25 if self.manner(model) is EAGER and self.batch_size is None else 0.0
+        starts_single = self.manner(model) is EAGER and self.objective != "path" and self.batch_size is None
+        defaults["single_share"] = 0.25 if starts_single else 0.0
         defaults["start"] = START_WORDS[concept.kind]
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
@@ -91,7 +97,7 @@ def _paper(settings: Settings, model: Model, concept: Concept) -> dict[str, Any]
 
 def _tuned(settings: Settings, model: Model, concept: Concept) -> dict[str, Any]:
     coordinate = model.text.word_norm / model.text.width**0.5
-    on_lab, free_rate = ((200, 4), ONE_VECTOR_RATE) if settings.vectors == 1 else ((120, 16), SEVERAL_VECTORS_RATE)
+    on_lab, free_rate = ((120, 16), SEVERAL_VECTORS_RATE) if settings.is_gentle else ((200, 4), ONE_VECTOR_RATE)
     steps, batch_size = on_lab if model.is_lab else (500, 4)
     rate = HELD_RATE * settings.length if settings.length else free_rate
     return {"steps": steps, "batch_size": batch_size, "learning_rate": round(rate * coordinate, 6)}

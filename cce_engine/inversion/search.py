@@ -52,16 +52,20 @@ class Attempt:
 
 
 def ladder(model: Model, concept: Concept, budget: float, seed: int) -> list[Rung]:
+    def with_each_objective(label: str, settings: Settings) -> list[Rung]:
+        plain = [Rung(f"{label}, plain objective", replace(settings, objective="plain"))] if model.guard else []
+        return [Rung(label, settings), *plain]
+
+    # Vectors this long outweigh what the encoder's layers add to them, so they reach states that no word does.
+    long = Settings(start="", length=100)
     rungs = [
-        Rung("one vector", Settings()),
-        Rung("one vector, from the concept's name", Settings(start=concept.name, length=1)),
-        Rung("8 vectors", Settings(vectors=8)),
-        # Vectors this long outweigh what the encoder's layers add to them, so they reach states that no word does.
-        Rung("32 long vectors", Settings(vectors=32, start="", length=100)),
+        *with_each_objective("one vector", Settings()),
+        *with_each_objective("one vector, from the concept's name", Settings(start=concept.name, length=1)),
+        Rung("one vector, on the sampler's path", Settings(objective="path")),
+        *with_each_objective("8 vectors", Settings(vectors=8)),
+        Rung("16 long vectors, on the sampler's path", replace(long, vectors=16, objective="path")),
+        *with_each_objective("32 long vectors", replace(long, vectors=32)),
     ]
-    if model.guard:
-        plain = [Rung(f"{rung.label}, plain objective", replace(rung.settings, objective="plain")) for rung in rungs]
-        rungs = [rung for pair in zip(rungs, plain, strict=True) for rung in pair]
     for rate in (PAPER_RATE, SCRIPTS_RATE):
         rungs.append(
             Rung(f"the paper's recipe, rate {rate}", Settings("paper", learning_rate=rate, objective="steady"))

@@ -10,14 +10,16 @@ from torch import Tensor
 
 from ..concepts import Concept
 from ..descent import Descent
-from ..devices import dtype_name
+from ..devices import dtype_name, mixed_precision
 from ..embedding import Embedding, token_for
 from ..examples import Examples
+from ..models.behaviour import refuse_other_prediction
 from ..models.model import Model
 from ..progress import Progress, Update, silent
 from ..sampling import Sampling, draw
 from .batches import TOKEN, Batches, EncodedExamples, encode_examples
 from .objectives import choose_objective
+from .path import PathObjective
 from .recipes import Settings
 
 PREVIEWS = 5
@@ -33,7 +35,11 @@ class Trainer:
         self._manner = manner = settings.manner(model)
         self.pictures = 0  # seen so far
         self._example_count = len(examples.moments)
-        self.objective = choose_objective(model, concept, settings, any(examples.captions))
+        self.objective = (
+            PathObjective(model, examples, settings.seed, settings.vectors)
+            if settings.objective == "path"
+            else choose_objective(model, concept, settings, any(examples.captions))
+        )
         self._batches = Batches(model, examples, concept, settings.vectors, settings.seed)
         self._start = start_vectors(model, settings)
         self.vectors = self._start.clone().requires_grad_()
@@ -47,16 +53,20 @@ class Trainer:
         """Encodes no more of the examples than this run will see."""
         settings = settings.completed(model, concept)
         seen = examples.at_most(cast(int, settings.steps) * cast(int, settings.batch_size), settings.seed)
-        return Trainer(model, encode_examples(model, seen, progress), concept, settings)
+        encoded = encode_examples(model, seen, progress)
+        refuse_other_prediction(model, encoded.moments[0, 0])
+        return Trainer(model, encoded, concept, settings)
 
     def step(self) -> None:
         rows = 1 if self.descent.steps < (self.settings.single_share or 0) * self.total_steps else self._batch_size
         self.pictures += rows
-        batch = self._batches.draw(rows, self.objective.timesteps, self._manner)
+        batch = self.objective.placed(self._batches.draw(rows, self.objective.timesteps, self._manner), self.vectors)
 
         def loss(start: int, end: int) -> Tensor:
             part = batch[start:end]
-            return self.objective.loss(part, self.model.text.states(part.ids, self.vectors))
+            with mixed_precision(self.model.device, self.model.dtype):
+                states = self.model.text.states(part.ids, self.vectors)
+            return self.objective.loss(part, states)
 
         decay = (1 + math.cos(math.pi * self.descent.steps / self.total_steps)) / 2 if self._manner.is_scheduled else 1
         with torch.enable_grad():

@@ -82,21 +82,6 @@ class Model:
         return self.unet.add_time_proj(sizes).view(1, -1).to(self.dtype)
 
     @torch.no_grad()
-    def require_stated_prediction(self) -> None:
-        """On pure noise, a model that predicts the noise returns its input, and one that predicts v does not."""
-        noise = torch.randn((1, *self.latent_shape), generator=torch.Generator().manual_seed(0)).to(self.device)
-        (output,) = self._outputs(
-            noise, torch.tensor([len(self.schedule) - 1], device=self.device), [self.text.encode([""])]
-        )
-        if (torch.cosine_similarity(output.flatten(), noise.flatten(), 0).item() > 0.5) == self.schedule.predicts_v:
-            stated, other = ("v", "eps") if self.schedule.predicts_v else ("eps", "v")
-            raise CCEError(
-                f"{self.checkpoint.name} is taken to predict {stated}, but does not behave so, and no search on "
-                f"it could be trusted. If it predicts {other}, put `parameterization: {other}` in a .yaml file of the "
-                "same name beside it, or in ComfyUI use ModelSamplingDiscrete."
-            )
-
-    @torch.no_grad()
     def encode(self, pictures: Tensor) -> Tensor:
         """[n, 2, channels, side, side]: the mean and the standard deviation of each picture's latent."""
         pixels = (pictures.to(self.device) / 127.5 - 1).to(self.vae.dtype, memory_format=layout_on(self.device))

@@ -8,6 +8,7 @@ from ..embedding import Embedding, load_embedding
 from ..errors import CCEError, require_range
 from ..files import PathLike, prepare_output
 from ..guidance import Guard
+from ..models.behaviour import refuse_other_prediction
 from ..models.model import Builder
 from ..pictures import save_png, to_pil
 from ..progress import Progress, silent
@@ -47,6 +48,7 @@ def generate(
     prepare_output(next((path for path in paths if path.exists()), paths[0]), overwrite)
     subject = open_subject(model, erased, resolve_guard(guard, concept), weights, progress)
     tested = subject.build_tested(Builder(device, dtype, resolution, progress))
+    refuse_other_prediction(tested)
     if learned:
         learned.require_fit(tested.text.widths, tested.fingerprint)
     batches = draw_batches(tested, prompt, seeds, Sampling.of(tested, steps, guidance), learned, progress)
