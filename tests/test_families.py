@@ -15,6 +15,7 @@ from cce_engine.concepts import Concept
 from cce_engine.descent import Descent
 from cce_engine.embedding import load_embedding
 from cce_engine.erasure.methods import Eraser
+from cce_engine.inversion.recipes import Settings
 from cce_engine.inversion.search import ladder
 from cce_engine.inversion.trainer import Trainer
 from cce_engine.lab.full_size import ARCHITECTURES, SDXL_ARCHITECTURE, random_checkpoint
@@ -90,6 +91,20 @@ def test_every_attempt_of_the_search_trains(shaped, encoded_sevens):
         trainer = Trainer(model, encoded_sevens, Concept("seven"), rung.settings)
         trainer.run()
         assert trainer.embedding("x").record["result"]["moved"] > 0
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("objective", ["auto", "path"])
+def test_bf16_training_follows_the_fp32_gradient(shaped, encoded_sevens, objective):
+    def gradient(dtype):
+        settings = Settings(steps=1, batch_size=4, objective=objective)
+        trainer = Trainer(
+            Builder("cpu", dtype).build(open_checkpoint(shaped)), encoded_sevens, Concept("seven"), settings
+        )
+        trainer.run()
+        return trainer.vectors.grad.flatten()
+
+    assert torch.cosine_similarity(gradient("bf16"), gradient("fp32"), 0) > 0.95
 
 
 @pytest.mark.parametrize("method", ERASURE_METHODS)

@@ -46,11 +46,15 @@ class BlockedAttention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         keys, values = (F.pad(part, (0, 2), value=1) for part in (k, v))
-        queries = _lowered(q, k[:, :: max(1, k.shape[1] // SAMPLED_KEYS)])
-        sums = _weighted_sums(queries, keys, values)
-        for head in (sums[..., -1].amax(1) > HIGHEST_SUM).nonzero():  # the guess missed a score by far
-            queries[head] = _lowered(q[head], k[head])
-            sums[head] = _weighted_sums(queries[head], keys[head], values[head])
+        queries = _lowered(q, k[:, :: k.shape[1] // SAMPLED_KEYS | 1])  # an odd step, so not one column of pixels
+        sums = torch.empty_like(queries)
+        for head, block in _blocks(queries, keys):
+            torch.mm(_weights(queries[head, block], keys[head]), values[head], out=sums[head, block])
+        for head, is_missed in enumerate(sums[..., -1] > HIGHEST_SUM):  # queries with a score far above the guess
+            missed = is_missed.nonzero()[:, 0]
+            for rows in missed.split(_rows_at_once(k)) if len(missed) else ():
+                queries[head, rows] = _lowered(q[head, rows], k[head])
+                sums[head, rows] = _weights(queries[head, rows], keys[head]) @ values[head]
         totals = sums[..., -1:].clone()
         output = sums[..., :-2] / totals
         context.save_for_backward(queries, keys, values, totals, output)
@@ -74,8 +78,12 @@ class BlockedAttention(torch.autograd.Function):
         return d_q[..., :-2], d_keys.mT[..., :-2].to(keys.dtype), d_values.mT[..., :-2].to(keys.dtype)
 
 
+def _rows_at_once(keys: Tensor) -> int:
+    return max(1, torch.get_num_threads() * BLOCK_VALUES // keys.shape[1])
+
+
 def _blocks(queries: Tensor, keys: Tensor) -> Iterator[tuple[int, slice]]:
-    rows = max(1, torch.get_num_threads() * BLOCK_VALUES // keys.shape[1])
+    rows = _rows_at_once(keys)
     return ((head, slice(row, row + rows)) for head in range(len(keys)) for row in range(0, queries.shape[1], rows))
 
 
@@ -93,10 +101,3 @@ def _lowered(q: Tensor, k: Tensor) -> Tensor:
 def _weights(queries: Tensor, keys: Tensor) -> Tensor:
     """exp(scores), which far below zero is their sigmoid."""
     return torch.ops.mkldnn._linear_pointwise(queries, keys, None, "sigmoid", [], "")
-
-
-def _weighted_sums(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    sums = torch.empty_like(queries)
-    for head, rows in _blocks(queries, keys):
-        torch.mm(_weights(queries[head, rows], keys[head]), values[head], out=sums[head, rows])
-    return sums

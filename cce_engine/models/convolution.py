@@ -1,6 +1,7 @@
 """The UNet's 3x3 convolutions, as matrix products where a CPU is faster that way."""
 
 from itertools import product
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +22,7 @@ def convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:
     return F.linear(torch.cat(patches, -1), layer.weight.permute(0, 2, 3, 1).flatten(1), layer.bias).permute(0, 3, 1, 2)
 
 
-def convolve_enlarged(layer: nn.Conv2d, x: Tensor, size: torch.Size) -> Tensor:
+def convolve_enlarged(layer: Any, x: Tensor, size: torch.Size) -> Tensor:
     """Enlarging repeats each pixel four times, so a quarter of the products are enough if they are made before it."""
     if x.device.type != "cpu" or layer.out_channels < WIDE or size != (2 * x.shape[2], 2 * x.shape[3]):
         return convolve(layer, F.interpolate(x, size, mode="nearest"))

@@ -118,8 +118,10 @@ def _weights(patcher: Any, host_prefix: str, ldm_prefix: str, patched: bool) -> 
 
     def read(key: str) -> Tensor:
         (weight, convert), *patches = entries[key]
+        if not (patched and patches):
+            return convert(weight.detach().to("cpu", torch.float32), inplace=False)
         weight = convert(weight.detach().to("cpu", torch.float32, copy=True), inplace=True)
-        return comfy.lora.calculate_weight(patches, weight, key, original_weights=originals) if patched else weight
+        return comfy.lora.calculate_weight(patches, weight, key, original_weights=originals)
 
     return {
         ldm_prefix + key.removeprefix(host_prefix): LazyTensor(tuple(entry[0][0].shape), partial(read, key))
