@@ -60,9 +60,8 @@ def _update(family: str, guard: str | None, device: str, dtype: str, resolution:
     )
 
 
-def sld_over_ti(device: str, dtype: str, resolution: int) -> float:
-    sld, plain = (alone(partial(_update, "sd1", guard, device, dtype, resolution))[0] for guard in ("sld-medium", None))
-    return sld / plain
+def training_peak(guard: str | None, device: str, dtype: str, resolution: int) -> float:
+    return alone(partial(_update, "sd1", guard, device, dtype, resolution))[0]
 
 
 def write_files(model: Path, erased: Path) -> None:

@@ -16,5 +16,5 @@ def header(*names: str) -> None:
     click.echo("|---" * len(names) + "|")
 
 
-def spread(ratios: Sequence[float]) -> str:
-    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+def spread(values: Sequence[float], unit: str = "x") -> str:
+    return f"{statistics.median(values):.2f}{unit}" + f" ({min(values):.2f} to {max(values):.2f})" * (len(values) > 1)

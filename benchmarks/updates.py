@@ -15,6 +15,7 @@ from cce_engine.inversion.objectives import WINDOW_STEPS
 from cce_engine.inversion.recipes import Settings
 from cce_engine.inversion.trainer import Trainer
 from cce_engine.models.model import Model
+from cce_engine.progress import silent
 from cce_engine.sampling import Sampling, guarded_denoiser, starting_noise
 
 from .baselines import PROMPT, StockTrainer, safe_pipeline_step
@@ -48,9 +49,19 @@ def _sampling_step(model: Model, rows: int) -> None:
     denoiser(25, starting_noise(model, range(rows)), torch.tensor([500], device=model.device))
 
 
+def _pictures(model: Model, count: int) -> torch.Tensor:
+    return torch.randint(256, (count, 3, model.resolution, model.resolution), dtype=torch.uint8)
+
+
+def whole_run(model: Model, steps: int, batch_size: int) -> float:
+    """The seconds of a training run on 30 examples, with their encoding."""
+    examples, settings = Examples.of(_pictures(model, 30)), Settings(steps=steps, batch_size=batch_size)
+    return Clock(model.device).seconds(lambda: Trainer.encoding(model, examples, CONCEPT, settings, silent).run())
+
+
 def timed_rounds(model: Model, batch_size: int, repeats: int) -> list[Round]:
     """In turns, so that a drift in the machine's speed falls on all. A first round warms up and is left out."""
-    pictures = torch.randint(256, (batch_size, 3, model.resolution, model.resolution), dtype=torch.uint8)
+    pictures = _pictures(model, batch_size)
     examples, clock = encode_examples(model, Examples.of(pictures)), Clock(model.device)
     stock = StockTrainer(model.checkpoint, pictures, model.device, model.dtype)
     ours = {

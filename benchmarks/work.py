@@ -65,8 +65,13 @@ def runs(bench: Lab, case: str, seeds: int) -> Iterator[tuple[int, int]]:
         yield pictures(*given, Settings(seed=seed), FULL), paper
 
 
-def work_ratio(source: str, cases: tuple[str, ...], seeds: int) -> float:
-    """Prints a row a case. In either recipe a picture goes once through the UNet and back, so pictures count FLOPs."""
+def _over_ours(pairs: list[tuple[int, int]]) -> float:
+    ours, paper = map(statistics.median, zip(*pairs, strict=True))
+    return paper / ours
+
+
+def work_ratio(source: str, cases: tuple[str, ...], seeds: int) -> tuple[float, list[float]]:
+    """Over all runs, and for each seed. A picture goes once through the UNet and back, so pictures count FLOPs."""
     torch.set_num_threads(1)  # nothing here is timed, and so the counts repeat
     bench, pairs = Lab(source), list[tuple[int, int]]()
     header("Case", "Ours: training pictures to 80%, by seed", "The paper's")
@@ -79,7 +84,7 @@ def work_ratio(source: str, cases: tuple[str, ...], seeds: int) -> float:
     click.echo(
         f"\nWork: {paper / ours:.1f}x by the medians; run by run, {middle:.1f}x (quartiles {low:.1f} to {high:.1f})."
     )
-    return paper / ours
+    return _over_ours(pairs), [_over_ours(pairs[seed::seeds]) for seed in range(seeds)]
 
 
 @click.command()
