@@ -35,10 +35,10 @@ def test_plain_and_negative_prompt_sampling_match_diffusers(base, pipeline, nega
 def test_sld_matches_diffusers_safe_pipeline(base, pipeline, name, monkeypatch):
     # SLD's mask jumps at its threshold, so 50 steps amplify the rounding between two UNet passes. test_unet.py
     # compares those passes; here both sides use diffusers'.
-    def stock_pass(model, noisy, time, states):
+    def stock_pass(model, noisy, time, *states):
         return model.unet(noisy.repeat(len(states), 1, 1, 1), time, torch.cat(states)).sample.chunk(len(states))
 
-    monkeypatch.setattr(type(base), "_outputs", stock_pass)
+    monkeypatch.setattr(type(base), "predict_each", stock_pass)
     theirs = diffusers_sld_latents(pipeline, name, PROMPT, "seven", starting_noise(base, [3]))
     assert torch.allclose(engine_latents(base, make_guard(name, "seven"), 50), theirs, atol=5e-3)
     assert not torch.allclose(engine_latents(base, None, 50), theirs, atol=0.02)

@@ -10,12 +10,12 @@ from cce_engine.models.model import Builder
 pytestmark = pytest.mark.core
 
 
-@given(st.integers(1, 3), st.integers(1, 40), st.integers(1, 9), st.integers(1, 400))
+@given(st.integers(1, 3), st.integers(1, 40), st.integers(1, 9), st.integers(1, 30))
 def test_blocked_attention_has_sdpas_values_and_gradients(heads, tokens, width, block):
     *inputs, upstream = torch.randn(4, heads, tokens, width, generator=torch.Generator().manual_seed(0))
     inputs = [tensor.requires_grad_() for tensor in inputs]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "BLOCK_VALUES", block)
+        patch.setattr(attention, "THREAD_ROWS", block)
         outputs = attention.BlockedAttention.apply(*inputs), F.scaled_dot_product_attention(*inputs, scale=1.0)
         ours, theirs = (torch.stack([output, *torch.autograd.grad(output, inputs, upstream)]) for output in outputs)
     assert torch.allclose(ours, theirs, atol=1e-4)
@@ -47,8 +47,17 @@ def test_a_convolution_before_enlarging_equals_one_after_it(rows, height, width,
     assert all(torch.allclose(mine, right, atol=1e-5) for mine, right in zip(*gradients, strict=True))
 
 
+@given(st.integers(1, 2), st.integers(1, 4), st.integers(1, 5))
+def test_winograds_convolution_equals_the_plain_one(rows, pairs, width):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Conv2d(3, 5, 3, padding=1), torch.randn(rows, 3, 2 * pairs, width).requires_grad_()
+    ours, theirs = convolution.Winograd.apply(x, layer.weight, layer.bias), layer(x)
+    assert torch.allclose(ours, theirs, atol=1e-5)
+    assert torch.allclose(*(torch.autograd.grad(each.square().sum(), x)[0] for each in (ours, theirs)), atol=1e-4)
+
+
 def test_bf16_on_a_cpu_follows_the_fp32_gradient(checkpoint, base, monkeypatch):
-    monkeypatch.setattr(attention, "BLOCK_VALUES", 2**16)
+    monkeypatch.setattr(attention, "BLOCKED_FROM", 2**15)
     noisy = torch.randn(1, 4, 32, 32, generator=torch.Generator().manual_seed(0))
 
     def gradient(model):
@@ -69,7 +78,10 @@ def test_the_engines_unet_pass_has_diffusers_values_and_gradients(base, rows, sh
     prompts = [torch.randn(1 if flag else rows, 77, 64, generator=generator).requires_grad_() for flag in shared]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(base.unet, "recomputes", recomputes)
-        ours = torch.stack(base.predict_each(noisy, times, *prompts))
+        handed_on = {}
+        with torch.no_grad():
+            base.predict_each(noisy, times, *torch.randn(2, 1, 77, 64), shared=handed_on)
+        ours = torch.stack(base.predict_each(noisy, times, *prompts, shared=handed_on))
     theirs = torch.stack([base.unet(noisy, times, prompt.expand(rows, -1, -1)).sample for prompt in prompts])
     assert torch.allclose(ours, theirs, atol=1e-4)
     for mine, exact in zip(

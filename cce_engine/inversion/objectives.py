@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from ..concepts import Concept
 from ..guidance import Guard, SafeLatentDiffusion, guided, make_guard
 from ..models.model import Model
+from ..models.unet import Shared
 from ..sampling import PAPER_GUIDANCE
 from .batches import Batch
 from .recipes import Settings
@@ -47,19 +48,22 @@ class GuardObjective(Objective):
         self._guards_the_concept = not captioned and torch.equal(*model.text.ids([guard.concept, concept.name]))
 
     @torch.no_grad()
-    def frozen(self, noisy: Tensor, timesteps: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def frozen(
+        self, noisy: Tensor, timesteps: Tensor, batch: Batch, shared: Shared | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """u, s and the target."""
         if self._guards_the_concept:
-            u, s = self.model.predict_each(noisy, timesteps, self._empty, self._guarded)
+            u, s = self.model.predict_each(noisy, timesteps, self._empty, self._guarded, shared=shared)
             return u, s, guided(u, s, PAPER_GUIDANCE)
         wanted = self.model.text.states(batch.target_ids) if self._captioned else self._concept
-        u, s, c = self.model.predict_each(noisy, timesteps, self._empty, self._guarded, wanted)
+        u, s, c = self.model.predict_each(noisy, timesteps, self._empty, self._guarded, wanted, shared=shared)
         return u, s, guided(u, c, PAPER_GUIDANCE)
 
     def loss(self, batch: Batch, states: Tensor) -> Tensor:
         noisy = self.model.schedule.add_noise(batch.latents, batch.noise, batch.timesteps)
-        u, s, target = self.frozen(noisy, batch.timesteps, batch)
-        p = self.model.predict_noise(noisy, batch.timesteps, states)
+        shared: Shared = {}
+        u, s, target = self.frozen(noisy, batch.timesteps, batch, shared)
+        p = self.model.predict_noise(noisy, batch.timesteps, states, shared)
         return batch.error(self.under_guard(u, p, s, batch.timesteps), target)
 
     def under_guard(self, u: Tensor, p: Tensor, s: Tensor, timesteps: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from ..devices import Splitter
 from ..guidance import guided
 from ..models.model import Model
 from ..models.schedule import Schedule
+from ..models.unet import Shared
 from ..sampling import Sampling, guarded_denoiser, negative_states, trajectory
 from .batches import Batch, EncodedExamples
 from .objectives import Objective
@@ -64,9 +65,10 @@ class PathObjective(Objective):
 
     def loss(self, batch: Batch, states: Tensor) -> Tensor:
         noisy = self.model.schedule.add_noise(batch.latents, batch.noise, batch.timesteps)
+        shared: Shared = {}
         with torch.no_grad():
-            u = self.model.predict_noise(noisy, batch.timesteps, self._negative)
-        p = self.model.predict_noise(noisy, batch.timesteps, states)
+            u = self.model.predict_noise(noisy, batch.timesteps, self._negative, shared)
+        p = self.model.predict_noise(noisy, batch.timesteps, states, shared)
         return batch.error(guided(u, p, self._guidance), batch.noise)
 
 

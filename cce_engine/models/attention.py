@@ -1,15 +1,16 @@
 """Attention. For bfloat16 on a CPU, blocks of matrix products run over twice as fast as SDPA's kernel."""
 
 import math
-from collections.abc import Iterator
 from functools import cache
+from itertools import product
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK_VALUES = 2**21  # the attention weights that a thread holds at once, few enough to stay in the processor's cache
+BLOCKED_FROM = 2**20  # attention weights of one head
+THREAD_ROWS = 512  # queries that a thread takes at once, few enough for their weights to stay in the processor's cache
 SAMPLED_KEYS = 32  # from which a query's highest score is guessed
 HEADROOM = 50.0  # between that guess and zero; bfloat16 reaches down to exp(-87)
 HIGHEST_SUM = math.exp(-10)  # below this, sigmoid(x) is exp(x) to one part in 20,000
@@ -24,7 +25,7 @@ def attend(layer: Any, pixels: Tensor, context: Tensor) -> Tensor:
     )
     if (q.device.type, q.dtype) != ("cpu", torch.bfloat16) or not _has_onednn_bf16():
         mixed = F.scaled_dot_product_attention(q, k, v)
-    elif q.shape[2] * k.shape[2] < BLOCK_VALUES // 2:
+    elif q.shape[2] * k.shape[2] < BLOCKED_FROM:
         mixed = ((k * layer.scale) @ q.mT).softmax(-2).mT @ v  # a softmax along short rows is slow
     else:
         mixed = BlockedAttention.apply(*(part.flatten(0, 1).contiguous() for part in (q, k * layer.scale, v)))
@@ -48,11 +49,11 @@ class BlockedAttention(torch.autograd.Function):
         keys, values = (F.pad(part, (0, 2), value=1) for part in (k, v))
         queries = _lowered(q, k[:, :: k.shape[1] // SAMPLED_KEYS | 1])  # an odd step, so not one column of pixels
         sums = torch.empty_like(queries)
-        for head, block in _blocks(queries, keys):
-            torch.mm(_weights(queries[head, block], keys[head]), values[head], out=sums[head, block])
+        for head, block in product(range(len(keys)), _blocks(queries)):
+            _multiply(_weights(queries[head, block], keys[head]), values[head], sums[head, block])
         for head, is_missed in enumerate(sums[..., -1] > HIGHEST_SUM):  # queries with a score far above the guess
             missed = is_missed.nonzero()[:, 0]
-            for rows in missed.split(_rows_at_once(k)) if len(missed) else ():
+            for rows in missed.split(THREAD_ROWS) if len(missed) else ():
                 queries[head, rows] = _lowered(q[head, rows], k[head])
                 sums[head, rows] = _weights(queries[head, rows], keys[head]) @ values[head]
         totals = sums[..., -1:].clone()
@@ -66,25 +67,34 @@ class BlockedAttention(torch.autograd.Function):
         # d score = weight (d output . value - d output . output), with the weights' totals moved into d output
         d_output = gradients[0] / totals
         d_output = _less(d_output, (d_output.float() * output).sum(-1, keepdim=True))
-        d_q, d_keys, d_values = torch.empty_like(queries), torch.zeros(keys.mT.shape), torch.zeros(values.mT.shape)
-        for head, rows in _blocks(queries, keys):
-            weights = _weights(queries[head, rows], keys[head])
-            d_scores = torch.ops.mkldnn._linear_pointwise.binary(
-                d_output[head, rows], weights, values[head], None, "mul"
-            )
-            torch.mm(d_scores, keys[head], out=d_q[head, rows])
-            d_keys[head] += queries[head, rows].T @ d_scores  # summed in fp32
-            d_values[head] += d_output[head, rows].T @ weights
-        return d_q[..., :-2], d_keys.mT[..., :-2].to(keys.dtype), d_values.mT[..., :-2].to(keys.dtype)
+        d_q, d_keys, d_values = (torch.empty_like(part) for part in (queries, keys, values))
+        for head in range(len(keys)):
+            to_keys, to_values = [], []
+            for rows in _blocks(queries):
+                weights = _weights(queries[head, rows], keys[head])
+                d_scores = torch.ops.mkldnn._linear_pointwise.binary(
+                    d_output[head, rows], weights, values[head], None, "mul"
+                )
+                _multiply(d_scores, keys[head], d_q[head, rows])
+                to_keys.append(_by_thread(queries[head, rows]).mT @ _by_thread(d_scores))
+                to_values.append(_by_thread(d_output[head, rows]).mT @ _by_thread(weights))
+            d_keys[head], d_values[head] = (torch.cat(parts).sum(0).T for parts in (to_keys, to_values))
+        return d_q[..., :-2], d_keys[..., :-2], d_values[..., :-2]
 
 
-def _rows_at_once(keys: Tensor) -> int:
-    return max(1, torch.get_num_threads() * BLOCK_VALUES // keys.shape[1])
+def _blocks(queries: Tensor) -> list[slice]:
+    rows = torch.get_num_threads() * THREAD_ROWS
+    return [slice(start, start + rows) for start in range(0, queries.shape[1], rows)]
 
 
-def _blocks(queries: Tensor, keys: Tensor) -> Iterator[tuple[int, slice]]:
-    rows = _rows_at_once(keys)
-    return ((head, slice(row, row + rows)) for head in range(len(keys)) for row in range(0, queries.shape[1], rows))
+def _by_thread(rows: Tensor) -> Tensor:
+    """As a batch with one part for each thread, so that a part stays in the cache of the core that made it."""
+    return rows.unflatten(0, (math.gcd(len(rows), torch.get_num_threads()), -1))
+
+
+def _multiply(rows: Tensor, factor: Tensor, out: Tensor) -> None:
+    parts = _by_thread(rows)
+    torch.bmm(parts, factor.repeat(len(parts), 1, 1), out=_by_thread(out))
 
 
 def _less(rows: Tensor, amounts: Tensor) -> Tensor:

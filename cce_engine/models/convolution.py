@@ -14,7 +14,7 @@ def convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:
     """A CPU rearranges a convolution's weights at every call. On few pixels that outweighs the sums themselves."""
     (rows, _, height, width), step = x.shape, layer.stride[0]
     if x.device.type != "cpu" or rows * height * width > step**2 * layer.out_channels // 2:
-        return layer(x)
+        return Winograd.apply(x, layer.weight, layer.bias) if _suits_winograd(layer, x) else layer(x)
     padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
     patches = [
         padded[:, top : top + height : step, left : left + width : step] for top, left in product(range(3), range(3))
@@ -38,3 +38,35 @@ def _doubled(taps: Tensor, axis: int) -> Tensor:
     even = F.pad(before, (*later_axes, 1, -1)) + at + after
     odd = before + at + F.pad(after, (*later_axes, -1, 1))
     return torch.stack([even, odd], axis + 1).flatten(axis, axis + 1)
+
+
+def _suits_winograd(layer: nn.Conv2d, x: Tensor) -> bool:
+    is_plain = x.device.type == "cpu" and layer.stride[0] == 1 and x.shape[2] % 2 == 0
+    return is_plain and layer.out_channels >= WIDE and not any(part.requires_grad for part in layer.parameters())
+
+
+class Winograd(torch.autograd.Function):
+    """A frozen convolution by F(2, 3) down the picture: four 1x3 convolutions make two rows, where six would."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        top, middle, bottom = weight.split(1, 2)
+        outer = top + bottom
+        context.kernels = top, (outer + middle).div_(2), (outer - middle).div_(2), bottom
+        return _in_pairs(F.conv2d, x, context.kernels, bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        top, even, odd, bottom = context.kernels
+        return _in_pairs(F.conv_transpose2d, gradients[0], (bottom, even, odd, top), None), None, None
+
+
+def _in_pairs(slide: Any, x: Tensor, kernels: Any, bias: Tensor | None) -> Tensor:
+    padded = F.pad(x, (0, 0, 1, 1)).contiguous(memory_format=torch.channels_last)
+    d0, d1, d2, d3 = (padded[:, :, start : start + x.shape[2] : 2] for start in range(4))
+    inputs, biases = (d0 - d2, d1 + d2, d2 - d1, d1 - d3), (None, bias, None, None)
+    m0, m1, m2, m3 = (slide(*given, padding=(0, 1)) for given in zip(inputs, kernels, biases, strict=True))
+    output = torch.empty((len(x), m0.shape[1], *x.shape[2:]), dtype=x.dtype, memory_format=torch.channels_last)
+    torch.add(m0.add_(m1), m2, out=output[:, :, ::2])
+    torch.sub(m1.sub_(m2), m3, out=output[:, :, 1::2])
+    return output

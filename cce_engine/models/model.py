@@ -1,7 +1,6 @@
 """A model in memory: frozen networks on a device, and the guard that it runs under."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +18,7 @@ from .architecture import weight_name
 from .checkpoint import Checkpoint
 from .schedule import Schedule
 from .text import TextEncoder
-from .unet import UNetPass
+from .unet import Shared, UNetPass
 
 # Latent pixels times first-level channels that one forward pass takes, unless memory runs out first.
 CPU_PASS_SIZE = 2**18
@@ -55,25 +54,24 @@ class Model:
         """For the VAE, whose activations at full size take a gigabyte a picture."""
         return max(1, 2**15 // self.resolution**2)
 
-    def predict_noise(self, noisy: Tensor, timesteps: Tensor, states: Tensor) -> Tensor:
+    def predict_noise(self, noisy: Tensor, timesteps: Tensor, states: Tensor, shared: Shared | None = None) -> Tensor:
         """In fp32, whatever the UNet computes in."""
-        return self.predict_each(noisy, timesteps, states)[0]
+        return self.predict_each(noisy, timesteps, states, shared=shared)[0]
 
-    def predict_each(self, noisy: Tensor, timesteps: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
+    def predict_each(
+        self, noisy: Tensor, timesteps: Tensor, *states: Tensor, shared: Shared | None = None
+    ) -> tuple[Tensor, ...]:
         """A prediction of the same latents for each prompt. A prompt or timestep of one row serves all latents."""
-        return tuple(
-            self.schedule.noise_from(part, noisy, timesteps) for part in self._outputs(noisy, timesteps, states)
-        )
-
-    def _outputs(self, noisy: Tensor, timesteps: Tensor, states: Sequence[Tensor]) -> tuple[Tensor, ...]:
         rows = 1 if all(len(prompt) == 1 or prompt.stride(0) == 0 for prompt in states) else len(noisy)
         prompts = torch.cat([prompt.expand(len(noisy), -1, -1)[:rows] for prompt in states])
         text, added = self.text.split(prompts.to(self.dtype))
         if added is not None:
+            shared = None  # SDXL's prompts differ from the first layer on
             added = torch.cat([added, self._sizes(noisy).expand(len(added), -1)], 1)
-        run = UNetPass(self.unet, text, len(noisy) * len(states), self.unet.recomputes)
+        run = UNetPass(self.unet, text, len(noisy) * len(states), self.unet.recomputes, shared)
         output = run(noisy.to(self.dtype, memory_format=layout_on(self.device)), timesteps, added)
-        return output.to(torch.float32, memory_format=torch.contiguous_format).chunk(len(states))
+        parts = output.to(torch.float32, memory_format=torch.contiguous_format).chunk(len(states))
+        return tuple(self.schedule.noise_from(part, noisy, timesteps) for part in parts)
 
     def _sizes(self, noisy: Tensor) -> Tensor:
         """What SDXL is told of the picture: its original size, a crop at the origin, and the size to draw."""

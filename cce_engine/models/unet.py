@@ -6,6 +6,7 @@ cross-attention, and a prompt's keys and values are made once for all the latent
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from torch.utils.checkpoint import checkpoint
 from .attention import attend
 from .convolution import convolve, convolve_enlarged
 
+# What passes over the same latents and timesteps hand on to each other: the results from before the text enters.
+Shared = dict[nn.Module, Tensor]
+
 
 @dataclass(frozen=True)
 class UNetPass:
@@ -25,6 +29,7 @@ class UNetPass:
     text: Tensor  # [rows or a divisor of it, tokens, width]
     rows: int
     recomputes: bool  # keeps only each layer's input for the backward pass
+    shared: Shared | None = None
 
     def __call__(self, noisy: Tensor, timesteps: Tensor, added: Tensor | None) -> Tensor:
         """`added` is what SDXL adds to the time embedding, with as many rows as the text."""
@@ -47,7 +52,7 @@ class UNetPass:
         return unet.conv_out(F.silu(unet.conv_norm_out(x)))
 
     def _stage(self, block: Any, index: int, x: Tensor, time: Tensor) -> Tensor:
-        x = self._run(_resnet, block.resnets[index], x, time)
+        x = self._once(block.resnets[index], partial(self._run, _resnet, block.resnets[index], x, time))
         if index >= len(getattr(block, "attentions", ())):
             return x
         transformer = block.attentions[index]
@@ -58,10 +63,20 @@ class UNetPass:
         return _tiled(x, self.rows) + change
 
     def _transformer_layer(self, layer: Any, pixels: Tensor, text: Tensor) -> Tensor:
-        normed = layer.norm1(pixels)
-        pixels = _tiled(pixels + attend(layer.attn1, normed, normed), self.rows)
+        pixels = _tiled(self._once(layer, partial(_self_attention, layer, pixels)), self.rows)
         pixels = pixels + attend(layer.attn2, layer.norm2(pixels), text)
         return pixels + _feed_forward(layer.ff.net, layer.norm3(pixels))
+
+    def _once(self, layer: nn.Module, work: Callable[[], Tensor]) -> Tensor:
+        if self.shared is None:
+            return work()
+        first = self.unet.down_blocks[0]
+        layers = [transformer.transformer_blocks[0] for transformer in getattr(first, "attentions", ())]
+        if layer not in (first.resnets[0], *layers[:1]):
+            return work()
+        if layer not in self.shared:
+            self.shared[layer] = work()
+        return self.shared[layer]
 
     def _run(self, part: Callable[..., Tensor], *inputs: Any) -> Tensor:
         if self.recomputes and torch.is_grad_enabled():
@@ -78,6 +93,11 @@ def _resnet(block: Any, x: Tensor, time: Tensor) -> Tensor:
     change = convolve(block.conv1, F.silu(block.norm1(x))) + (shift if len(shift) == 1 else _tiled(shift, len(x)))
     change = convolve(block.conv2, F.silu(block.norm2(change)))
     return change + (block.conv_shortcut(x) if block.conv_shortcut else x)
+
+
+def _self_attention(layer: Any, pixels: Tensor) -> Tensor:
+    normed = layer.norm1(pixels)
+    return pixels + attend(layer.attn1, normed, normed)
 
 
 def _pointwise(layer: nn.Linear | nn.Conv2d, pixels: Tensor) -> Tensor:
