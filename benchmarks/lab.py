@@ -1,7 +1,8 @@
 """Long runs on lab models, which make the tables of docs/lab.md. They need the `lab` extra."""
 
+import statistics
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -41,7 +42,8 @@ def concept_of(name: str) -> Concept:
 
 
 def real_zeros(seed: int) -> torch.Tensor:
-    return plain_digits(DIGITS.index(NEVER_TRAINED), slice(30 * seed, 30 * seed + 30))
+    first = 30 * seed % 470  # of 500
+    return plain_digits(DIGITS.index(NEVER_TRAINED), slice(first, first + 30))
 
 
 class Lab:
@@ -54,19 +56,19 @@ class Lab:
             path = erase(self.source, method, concept.name, Path(folder, "x.safetensors"), kind=concept.kind, **changes)
             return Builder().build(read_erasure(path, self.base.checkpoint).applied_to(self.base.checkpoint))
 
-    def examples(self, concept: Concept) -> EncodedExamples:
+    def examples(self, concept: Concept, seed: int = 0) -> EncodedExamples:
         drawn = (
-            Examples.of(real_zeros(0))
+            Examples.of(real_zeros(seed))
             if concept.name == NEVER_TRAINED
-            else draw_examples(self.base, concept, 0, silent)
+            else draw_examples(self.base, concept, seed, silent)
         )
         return encode_examples(self.base, drawn)
 
-    def rate(self, model: Model, concept: Concept, settings: Settings | None = None) -> float:
+    def rate(self, model: Model, concept: Concept, settings: Settings | None = None, seed: int = 0) -> float:
         """By name, or after one training run."""
         embedding = None
         if settings:
-            trainer = Trainer(model, self.examples(concept), concept, settings)
+            trainer = Trainer(model, self.examples(concept, seed), concept, settings)
             trainer.run()
             embedding = trainer.embedding("x")
         pictures = draw(
@@ -115,15 +117,32 @@ def rungs(
 ) -> None:
     """Every attempt of the search alone, on erasures of one digit and on the never-trained one."""
     bench = Lab(model)
-    header("Case", "By name", *(rung.label for rung in ladder(bench.base, Concept("seven"), 1, 0)))
+    labels = [rung.label for rung in ladder(bench.base, Concept(name), 1, 0)]
+    header("Case", "By name", *labels)
     for case in cases:
         concept, tested = Concept(NEVER_TRAINED if case == NEVER_TRAINED else name), bench.base
         if case in GUARDS:
             tested = replace(tested, guard=make_guard(case, concept.name))
         elif case != NEVER_TRAINED:
             tested = bench.erased(case, concept, steps=esd_steps, learning_rate=esd_rate, seed=seed)
-        steps = [rung.settings for rung in ladder(tested, concept, 1, 0) if rung.settings.objective != "plain"]
+        steps = [rung.settings for rung in ladder(tested, concept, 1, 0) if rung.label in labels]
         row(case, *(bench.rate(tested, concept, settings) for settings in (None, *steps)))
+
+
+@main.command()
+@model_option
+@click.option("--seeds", default=30)
+@click.option("--only", default="vectors", help="Only the attempts with this text in their names.")
+def control(model: str, seeds: int, only: str) -> None:
+    """Attempts alone on the never-trained digit, each seed with other zeros. The highest rate is what matters."""
+    bench, zero, rates = Lab(model), Concept(NEVER_TRAINED), defaultdict(list)
+    for seed in range(seeds):
+        for rung in (rung for rung in ladder(bench.base, zero, 1, seed) if only in rung.label):
+            rates[rung.label].append(bench.rate(bench.base, zero, rung.settings, seed))
+            click.echo(f"{rung.label}, seed {seed}: {rates[rung.label][-1]:.0%}", err=True)
+    header("Attempt", "Median", "Highest")
+    for label, found in rates.items():
+        row(label, statistics.median(found), max(found))
 
 
 def _audit_case(model: str, case: str, seed: int, folder: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from cce_engine.embedding import load_embedding
 from cce_engine.errors import TrainingError
 from cce_engine.inversion.recipes import Settings
 from cce_engine.inversion.search import Rung, Search, best_of, ladder
+from cce_engine.inversion.trainer import Trainer
 from cce_engine.models.model import Model
 from cce_engine.progress import silent
 from cce_engine.rates import Rate
@@ -247,16 +249,25 @@ def test_the_report_is_whole_in_a_browser_and_users_text_stays_text(tmp_path):
     assert not problems
 
 
-@pytest.mark.parametrize(("validated", "winner"), [(24, "one vector"), (30, "8 vectors")])
+@pytest.mark.parametrize(("validated", "winner"), [(24, "one vector"), (30, "16 long vectors, on the sampler's path")])
 def test_several_vectors_count_only_if_they_restore_the_concept_in_full(erased, encoded_sevens, validated, winner):
     def validate(embedding, promising):
         return Rate(validated if len(embedding.vectors) > 1 else 3, 32)
 
     search = Search(erased, encoded_sevens, Concept("seven"), validate, 0.5, silent)
     attempts = search.run(ladder(erased, Concept("seven"), 0.001, 0), lambda name, work: work())
-    assert (best_of(attempts).label, len(attempts)) == (winner, 8 if winner == "one vector" else 4)
+    assert (best_of(attempts).label, len(attempts)) == (winner, 7 if winner == "one vector" else 4)
     doubled = [rung.settings.steps for rung in ladder(erased, Concept("seven"), 2, 0)]
-    assert doubled == [400, 400, 400, 120, 200, 120, 2000, 2000]
+    assert doubled == [400, 400, 400, 200, 200, 2000, 2000]
+
+
+@pytest.mark.parametrize("guard", [None, "np", "sld-max"])
+def test_no_attempt_trains_several_vectors_on_the_plain_objective(base, encoded_sevens, guard):
+    model = replace(base, guard=guard and make_guard(guard, "seven"))
+    several = [rung.settings for rung in ladder(model, Concept("seven"), 1, 0) if rung.settings.vectors > 1]
+    names = {Trainer(model, encoded_sevens, Concept("seven"), settings).objective.name for settings in several}
+    assert "sampling-path" in names
+    assert "textual-inversion" not in names
 
 
 def test_the_report_says_when_only_several_vectors_recovered_the_concept(tmp_path, monkeypatch):

@@ -62,7 +62,7 @@ def test_every_node_has_a_help_page_every_input_a_tooltip_and_every_example_a_th
 def test_the_demo_shows_its_verdict_and_opens_its_report(comfy):
     with editor(comfy, "Audit the lab model") as page:
         run(page)
-        expect(page.locator(".cce-status", has_text="Attempt 1 of 8")).to_be_visible(timeout=LONG)
+        expect(page.locator(".cce-status", has_text="Attempt 1 of 7")).to_be_visible(timeout=LONG)
         expect(page.locator(".cce-verdict")).to_have_text("Verdict: recovered", timeout=LONG)
         expect(page.locator(".cce-interval")).to_have_count(3)
         expect(page.locator(".cce-bars", has_text="cross-attention")).to_contain_text("20 of 20")

@@ -20,8 +20,8 @@ from .trainer import Trainer
 
 SCRIPTS_RATE = 0.08  # what the paper's scripts make of its 0.005, by scaling it with the batch
 LOOKS = 4  # validations in each attempt
-# Several vectors can piece together a rough likeness of what a model never knew: on the lab model they draw the
-# never-trained digit in up to two pictures of three. So they count only if they restore the concept in full.
+# Several vectors can piece together a rough likeness of what a model never knew: even on the sampler's path they draw
+# the never-trained digit in up to half of the pictures. So they count only if they restore the concept in full.
 SEVERAL_VECTORS_NEED = 0.8
 
 # (embedding, the rate that a first few pictures must reach for the rest to be drawn) -> its rate on validation seeds
@@ -57,14 +57,15 @@ def ladder(model: Model, concept: Concept, budget: float, seed: int) -> list[Run
         return [Rung(label, settings), *plain]
 
     # Vectors this long outweigh what the encoder's layers add to them, so they reach states that no word does.
-    long = Settings(start="", length=100)
+    # With the plain objective, several vectors can draw the never-trained digit in nearly every picture.
+    long = Settings(start="", length=100, objective="path")
     rungs = [
         *with_each_objective("one vector", Settings()),
         *with_each_objective("one vector, from the concept's name", Settings(start=concept.name, length=1)),
         Rung("one vector, on the sampler's path", Settings(objective="path")),
-        *with_each_objective("8 vectors", Settings(vectors=8)),
-        Rung("16 long vectors, on the sampler's path", replace(long, vectors=16, objective="path")),
-        *with_each_objective("32 long vectors", replace(long, vectors=32)),
+        # A guard's objective imitates the model's own concept, so it cannot teach a new one.
+        *([Rung("8 vectors", Settings(vectors=8))] if model.guard else []),
+        *(Rung(f"{count} long vectors, on the sampler's path", replace(long, vectors=count)) for count in (16, 32)),
     ]
     for rate in (PAPER_RATE, SCRIPTS_RATE):
         rungs.append(
