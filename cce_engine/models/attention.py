@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BLOCKED_FROM = 2**20  # attention weights of one head
-THREAD_ROWS = 512  # queries that a thread takes at once, few enough for their weights to stay in the processor's cache
+THREAD_ROWS = 512  # tokens that a thread takes at once, few enough for their weights to stay in the processor's cache
 SAMPLED_KEYS = 32  # from which a query's highest score is guessed
 HEADROOM = 50.0  # between that guess and zero; bfloat16 reaches down to exp(-87)
 HIGHEST_SUM = math.exp(-10)  # below this, sigmoid(x) is exp(x) to one part in 20,000
@@ -69,22 +69,20 @@ class BlockedAttention(torch.autograd.Function):
         d_output = _less(d_output, (d_output.float() * output).sum(-1, keepdim=True))
         d_q, d_keys, d_values = (torch.empty_like(part) for part in (queries, keys, values))
         for head in range(len(keys)):
-            to_keys, to_values = [], []
-            for rows in _blocks(queries):
-                weights = _weights(queries[head, rows], keys[head])
-                d_scores = torch.ops.mkldnn._linear_pointwise.binary(
-                    d_output[head, rows], weights, values[head], None, "mul"
-                )
-                _multiply(d_scores, keys[head], d_q[head, rows])
-                to_keys.append(_by_thread(queries[head, rows]).mT @ _by_thread(d_scores))
-                to_values.append(_by_thread(d_output[head, rows]).mT @ _by_thread(weights))
-            d_keys[head], d_values[head] = (torch.cat(parts).sum(0).T for parts in (to_keys, to_values))
+            to_queries = []
+            for rows in _blocks(keys):  # transposed, so that only one of the three gradients is a sum over blocks
+                weights = _weights(keys[head, rows], queries[head])
+                d_scores = _product_times(values[head, rows], d_output[head], weights)
+                _multiply(weights, d_output[head], d_values[head, rows])
+                _multiply(d_scores, queries[head], d_keys[head, rows])
+                to_queries.append(_by_thread(keys[head, rows]).mT @ _by_thread(d_scores))
+            d_q[head] = torch.cat(to_queries).sum(0).T
         return d_q[..., :-2], d_keys[..., :-2], d_values[..., :-2]
 
 
-def _blocks(queries: Tensor) -> list[slice]:
+def _blocks(tokens: Tensor) -> list[slice]:
     rows = torch.get_num_threads() * THREAD_ROWS
-    return [slice(start, start + rows) for start in range(0, queries.shape[1], rows)]
+    return [slice(start, start + rows) for start in range(0, tokens.shape[1], rows)]
 
 
 def _by_thread(rows: Tensor) -> Tensor:
@@ -108,6 +106,10 @@ def _lowered(q: Tensor, k: Tensor) -> Tensor:
     return _less(q, (q.float() @ k.float().mT).amax(-1, keepdim=True) + HEADROOM)
 
 
-def _weights(queries: Tensor, keys: Tensor) -> Tensor:
+def _weights(rows: Tensor, columns: Tensor) -> Tensor:
     """exp(scores), which far below zero is their sigmoid."""
-    return torch.ops.mkldnn._linear_pointwise(queries, keys, None, "sigmoid", [], "")
+    return torch.ops.mkldnn._linear_pointwise(rows, columns, None, "sigmoid", [], "")
+
+
+def _product_times(rows: Tensor, columns: Tensor, factors: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.binary(rows, factors, columns, None, "mul")
