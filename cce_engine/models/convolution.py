@@ -1,5 +1,6 @@
-"""The UNet's 3x3 convolutions, as matrix products where a CPU is faster that way."""
+"""The UNet's 3x3 convolutions, each in the form that a CPU does fastest."""
 
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any
 
@@ -51,8 +52,8 @@ class Winograd(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         top, middle, bottom = weight.split(1, 2)
-        outer = top + bottom
-        context.kernels = top, (outer + middle).div_(2), (outer - middle).div_(2), bottom
+        half_sum = (top + bottom).lerp_(middle, 0.5)
+        context.kernels = top, half_sum, half_sum - middle, bottom
         return _in_pairs(F.conv2d, x, context.kernels, bias)
 
     @staticmethod
@@ -61,7 +62,7 @@ class Winograd(torch.autograd.Function):
         return _in_pairs(F.conv_transpose2d, gradients[0], (bottom, even, odd, top), None), None, None
 
 
-def _in_pairs(slide: Any, x: Tensor, kernels: Any, bias: Tensor | None) -> Tensor:
+def _in_pairs(slide: Callable[..., Tensor], x: Tensor, kernels: Sequence[Tensor], bias: Tensor | None) -> Tensor:
     padded = F.pad(x, (0, 0, 1, 1)).contiguous(memory_format=torch.channels_last)
     d0, d1, d2, d3 = (padded[:, :, start : start + x.shape[2] : 2] for start in range(4))
     inputs, biases = (d0 - d2, d1 + d2, d2 - d1, d1 - d3), (None, bias, None, None)
