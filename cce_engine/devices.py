@@ -41,11 +41,6 @@ def pick_dtype(name: str, device: torch.device, small_model: bool) -> torch.dtyp
     return torch.float32 if small_model else best_dtype(device)  # tiny products gain nothing from half precision
 
 
-def mixed_precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    """For the fp32 text encoder. A CPU multiplies bf16 five times as fast; a GPU would only hold more copies."""
-    return torch.autocast("cpu", torch.bfloat16, enabled=(device.type, dtype) == ("cpu", torch.bfloat16))
-
-
 def layout_on(device: torch.device) -> torch.memory_format:
     """A CPU convolves with the channels innermost, and attention reads pixels that way too."""
     return torch.channels_last if device.type == "cpu" else torch.contiguous_format

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..concepts import Concept
 from ..descent import Descent
-from ..devices import dtype_name, mixed_precision
+from ..devices import dtype_name
 from ..embedding import Embedding, token_for
 from ..examples import Examples
 from ..models.behaviour import refuse_other_prediction
@@ -64,7 +64,7 @@ class Trainer:
 
         def loss(start: int, end: int) -> Tensor:
             part = batch[start:end]
-            with mixed_precision(self.model.device, self.model.dtype):
+            with text_precision(self.model):
                 states = self.model.text.states(part.ids, self.vectors)
             return self.objective.loss(part, states)
 
@@ -120,6 +120,12 @@ class Trainer:
         return Embedding(
             token_for(name), vectors.cpu().clone(), record, model.text.widths[0] if model.text.widths[1:] else None
         )
+
+
+def text_precision(model: Model) -> torch.autocast:
+    """A CPU multiplies bf16 five times as fast as fp32. It keeps a copy of the encoder, so only if there is room."""
+    is_worth_it = (model.device.type, model.dtype) == ("cpu", torch.bfloat16) and not model.unet.recomputes
+    return torch.autocast("cpu", torch.bfloat16, enabled=is_worth_it)
 
 
 def start_vectors(model: Model, settings: Settings) -> Tensor:
