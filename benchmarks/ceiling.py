@@ -4,7 +4,6 @@ An embedding reaches the UNet only through the encoder's last LayerNorm. So stat
 include all that any number of vectors can make. This is a search too, so its rate is evidence of a limit, not a proof.
 """
 
-from collections import deque
 from collections.abc import Callable
 
 import click
@@ -18,7 +17,7 @@ from cce_engine.inversion.path import SEVERAL_VECTORS_GUIDANCE
 from cce_engine.inversion.recipes import EAGER
 from cce_engine.judges.classifier import ClassifierJudge
 from cce_engine.models.model import Model
-from cce_engine.sampling import Sampling, guarded_denoiser, negative_states, starting_noise, trajectory
+from cce_engine.sampling import Sampling, final_latents, guarded_denoiser, negative_states, starting_noise
 from cce_engine.seeds import seeds_for
 
 from .lab import COUNT, Lab, model_option
@@ -45,7 +44,7 @@ def trained_states(model: Model, batches: Batches, bound: Callable[[Tensor], Ten
 
 def rate_with(bench: Lab, model: Model, states: Tensor) -> float:
     sampling, noise = Sampling.of(model), starting_noise(model, seeds_for("test", 0, COUNT))
-    latents, _ = deque(trajectory(model, guarded_denoiser(model, states, sampling), noise, sampling.steps), maxlen=1)[0]
+    latents = final_latents(model, guarded_denoiser(model, states, sampling), noise, sampling.steps)
     return sum(ClassifierJudge(bench.classifier, SEVEN.name).sees(model.decode(latents))) / COUNT
 
 

@@ -55,6 +55,10 @@ def trajectory(
         yield latents, then
 
 
+def final_latents(model: Model, denoiser: Denoiser, latents: Tensor, steps: int, first: int = 0) -> Tensor:
+    return deque(trajectory(model, denoiser, latents, steps, first), maxlen=1)[0][0]
+
+
 def negative_states(model: Model) -> Tensor:
     """What guidance leads away from."""
     return model.text.encode([model.guard.concept if isinstance(model.guard, NegativePrompt) else ""])
@@ -103,7 +107,7 @@ def draw_batches(
             progress(Update(phase, start * sampling.steps + step * len(chosen), len(seeds) * sampling.steps))
             return denoiser(step, noisy, now)
 
-        latents, _ = deque(trajectory(model, reporting, starting_noise(model, chosen), sampling.steps), maxlen=1)[0]
+        latents = final_latents(model, reporting, starting_noise(model, chosen), sampling.steps)
         return torch.cat(
             [model.decode(part) if decode else part.cpu() for part in latents.split(model.pictures_per_pass)]
         )
@@ -125,7 +129,7 @@ def redraw(model: Model, picture: Tensor, prompt: str, seed: int, share: float, 
     start = model.schedule.sampling_timesteps(sampling.steps)[first : first + 1]
     noisy = model.schedule.add_noise(model.encode(picture[None])[:, 0], starting_noise(model, [seed]), start)
     denoiser = guarded_denoiser(model, model.text.encode([prompt]), sampling)
-    return model.decode(deque(trajectory(model, denoiser, noisy, sampling.steps, first), maxlen=1)[0][0])[0]
+    return model.decode(final_latents(model, denoiser, noisy, sampling.steps, first))[0]
 
 
 def draw(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CCEError
+from ..sampling import starting_noise
 from .model import Model
 
 # Cosines. On the lab, models that predict the noise echo it at 1.0, and one that predicts v at up to 0.43.
@@ -29,10 +30,6 @@ def refuse_other_prediction(model: Model, example: Tensor | None = None) -> None
         raise _wrong_type(model)
 
 
-def _noise(model: Model, shape: tuple[int, ...]) -> Tensor:
-    return torch.randn((1, *shape), generator=torch.Generator().manual_seed(0)).to(model.device)
-
-
 @torch.no_grad()
 def _output(model: Model, noisy: Tensor, timestep: Tensor) -> Tensor:
     unconverted = replace(model, schedule=replace(model.schedule, predicts_v=False))
@@ -41,12 +38,12 @@ def _output(model: Model, noisy: Tensor, timestep: Tensor) -> Tensor:
 
 def _echoes_noise(model: Model) -> bool:
     """On pure noise, a model that predicts the noise returns its input, and one that predicts v does not."""
-    noise, last = _noise(model, model.latent_shape), torch.tensor([len(model.schedule) - 1], device=model.device)
+    noise, last = starting_noise(model, [0]), torch.tensor([len(model.schedule) - 1], device=model.device)
     return torch.cosine_similarity(_output(model, noise, last).flatten(), noise.flatten(), 0).item() > ECHO
 
 
 def _follows_v(model: Model, example: Tensor) -> bool:
-    latent, noise = example[None].to(model.device), _noise(model, example.shape)
+    latent, noise = example[None].to(model.device), starting_noise(model, [0])
     timestep = torch.tensor([len(model.schedule) // 5], device=model.device)
     signal, spread = model.schedule.scales(timestep)
     pair = _output(model, signal * latent + spread * noise, timestep), signal * noise - spread * latent
