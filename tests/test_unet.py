@@ -4,36 +4,10 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cce_engine.models import attention, convolution
+from cce_engine.models import convolution
 from cce_engine.models.model import Builder
 
 pytestmark = pytest.mark.core
-
-
-@given(st.integers(1, 3), st.integers(1, 40), st.integers(1, 9), st.integers(1, 30))
-def test_blocked_attention_has_sdpas_values_and_gradients(heads, tokens, width, block):
-    *inputs, upstream = torch.randn(4, heads, tokens, width, generator=torch.Generator().manual_seed(0))
-    inputs = [tensor.requires_grad_() for tensor in inputs]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "THREAD_ROWS", block)
-        outputs = attention.BlockedAttention.apply(*inputs), F.scaled_dot_product_attention(*inputs, scale=1.0)
-        ours, theirs = (torch.stack([output, *torch.autograd.grad(output, inputs, upstream)]) for output in outputs)
-    assert torch.allclose(ours, theirs, atol=1e-4)
-
-
-@pytest.mark.parametrize("peak", [0, 60, 100, 400])
-def test_blocked_attention_in_bf16_is_right_where_an_unsampled_key_stands_out(peak):
-    q, k, v, upstream = torch.randn(4, 2, 256, 40, generator=torch.Generator().manual_seed(0))
-    q[..., 0], k[..., 0] = 1, 0
-    k[1, 3:6, 0] = peak
-    reduced = [tensor.bfloat16().requires_grad_() for tensor in (q * 0.5, k, v)]
-    exact = [tensor.detach().float().requires_grad_() for tensor in reduced]
-    ours, theirs = attention.BlockedAttention.apply(*reduced), F.scaled_dot_product_attention(*exact, scale=1.0)
-    d_ours, d_theirs = torch.autograd.grad(ours, reduced, upstream), torch.autograd.grad(theirs, exact, upstream)
-    for mine, right in zip(
-        (ours, d_ours[0][..., 1:], *d_ours[1:]), (theirs, d_theirs[0][..., 1:], *d_theirs[1:]), strict=True
-    ):
-        assert (mine - right).norm() < 0.01 * right.norm()
 
 
 @given(st.integers(1, 2), st.integers(1, 5), st.integers(1, 5), st.integers(0, 1))
@@ -56,8 +30,7 @@ def test_winograds_convolution_equals_the_plain_one(rows, pairs, width):
     assert torch.allclose(*(torch.autograd.grad(each.square().sum(), x)[0] for each in (ours, theirs)), atol=1e-4)
 
 
-def test_bf16_on_a_cpu_follows_the_fp32_gradient(checkpoint, base, monkeypatch):
-    monkeypatch.setattr(attention, "BLOCKED_FROM", 2**15)
+def test_bf16_on_a_cpu_follows_the_fp32_gradient(checkpoint, base):
     noisy = torch.randn(1, 4, 32, 32, generator=torch.Generator().manual_seed(0))
 
     def gradient(model):

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .attention import attend
 from .convolution import convolve, convolve_enlarged
 
 # What passes over the same latents and timesteps hand on to each other: the results from before the text enters.
@@ -109,3 +108,11 @@ def _feed_forward(net: Any, pixels: Tensor) -> Tensor:
     """Two products in place of one: their halves are then contiguous, and so are the gradients."""
     (values, gates), (value_bias, gate_bias) = net[0].proj.weight.chunk(2), net[0].proj.bias.chunk(2)
     return net[2](F.linear(pixels, values, value_bias) * F.gelu(F.linear(pixels, gates, gate_bias)))
+
+
+def attend(layer: Any, pixels: Tensor, context: Tensor) -> Tensor:
+    """A diffusers attention layer. Each row of `context` serves an equal run of the rows of `pixels`."""
+    queries = layer.to_q(pixels).view(len(context), -1, pixels.shape[-1])
+    parts = (queries, layer.to_k(context), layer.to_v(context))
+    mixed = F.scaled_dot_product_attention(*(part.unflatten(-1, (layer.heads, -1)).transpose(1, 2) for part in parts))
+    return layer.to_out[0](mixed.transpose(1, 2).reshape(pixels.shape))
