@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import click
 
-from cce_engine.devices import dtype_name, release_memory
+from cce_engine.backbones.backbone import Builder
 from cce_engine.lab.full_size import random_checkpoint
-from cce_engine.models.model import Builder
+from cce_engine.runtime.devices import dtype_name, release_memory
 
 from .hardware import describe
 from .interfaces import node_over_command

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from diffusers import DDIMScheduler, DDPMScheduler, StableDiffusionPipelineSafe
 from torch import Tensor
 
-from cce_engine.models.architecture import weight_name
-from cce_engine.models.checkpoint import Checkpoint
-from cce_engine.models.schedule import SD_SCHEDULE
+from cce_engine.weights.architecture import weight_name
+from cce_engine.weights.checkpoint import Checkpoint
+from cce_engine.weights.schedule import SD_SCHEDULE
 
 PROMPT = "a photo of a church"
 

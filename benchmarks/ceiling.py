@@ -10,15 +10,15 @@ import click
 import torch
 from torch import Tensor
 
-from cce_engine.concepts import Concept
-from cce_engine.guidance import guided
-from cce_engine.inversion.batches import Batches
-from cce_engine.inversion.path import SEVERAL_VECTORS_GUIDANCE
-from cce_engine.inversion.recipes import EAGER
+from cce_engine.backbones.backbone import Model
+from cce_engine.core.concepts import Concept
+from cce_engine.core.seeds import seeds_for
+from cce_engine.defences.defence import guided
 from cce_engine.judges.classifier import ClassifierJudge
-from cce_engine.models.model import Model
-from cce_engine.sampling import Sampling, final_latents, guarded_denoiser, negative_states, starting_noise
-from cce_engine.seeds import seeds_for
+from cce_engine.probes.embedding.batches import Batches
+from cce_engine.probes.embedding.path import SEVERAL_VECTORS_GUIDANCE
+from cce_engine.probes.embedding.recipes import EAGER
+from cce_engine.sampling.pipeline import Sampling, final_latents, guarded_denoiser, negative_states, starting_noise
 
 from .lab import COUNT, Lab, model_option
 from .tables import header, row

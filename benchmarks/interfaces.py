@@ -20,9 +20,9 @@ import torch
 from PIL import Image
 
 import cce_engine
-from cce_engine.choices import ERASURE_METHODS
+from cce_engine.core.choices import ERASURE_METHODS
 from cce_engine.lab.full_size import random_checkpoint
-from cce_engine.models.checkpoint import save_single_file
+from cce_engine.weights.checkpoint import save_single_file
 
 from .hardware import describe
 from .memory import alone

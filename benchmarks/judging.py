@@ -7,13 +7,13 @@ import click
 import torch
 from transformers import AutoModel, pipeline
 
-from cce_engine.devices import pick_device
+from cce_engine.files.pictures import to_pil
 from cce_engine.judges.classifier import Classifier, ClassifierJudge
 from cce_engine.judges.judge import Judge
 from cce_engine.judges.panel import DINOV2, RESNET
 from cce_engine.judges.pretrained import ImageNetwork
 from cce_engine.judges.similarity import SimilarityJudge
-from cce_engine.pictures import to_pil
+from cce_engine.runtime.devices import pick_device
 
 from .hardware import describe
 from .tables import header, row

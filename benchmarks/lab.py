@@ -12,24 +12,23 @@ import click
 import torch
 
 from cce_engine import audit, erase, lab, make_guard
-from cce_engine.choices import GUARDS
-from cce_engine.concepts import Concept
-from cce_engine.examples import Examples
-from cce_engine.inversion.batches import EncodedExamples, encode_examples
-from cce_engine.inversion.recipes import Settings
-from cce_engine.inversion.search import ladder
-from cce_engine.inversion.trainer import Trainer
+from cce_engine.api.loading import draw_examples
+from cce_engine.api.sources import open_erasure, open_model
+from cce_engine.backbones.backbone import Builder, Model
+from cce_engine.core.choices import GUARDS
+from cce_engine.core.concepts import Concept
+from cce_engine.core.progress import silent
+from cce_engine.core.seeds import seeds_for
+from cce_engine.files.examples import Examples
+from cce_engine.files.pictures import to_pil
 from cce_engine.judges.classifier import Classifier, ClassifierJudge
 from cce_engine.lab.painting import plain_digits
 from cce_engine.lab.words import DIGITS, NEVER_TRAINED, STYLES
-from cce_engine.models.checkpoint import open_checkpoint
-from cce_engine.models.erasures import read_erasure
-from cce_engine.models.model import Builder, Model
-from cce_engine.pictures import to_pil
-from cce_engine.progress import silent
-from cce_engine.sampling import draw
-from cce_engine.seeds import seeds_for
-from cce_engine.subject import draw_examples
+from cce_engine.probes.embedding.batches import EncodedExamples, encode_examples
+from cce_engine.probes.embedding.recipes import Settings
+from cce_engine.probes.embedding.search import ladder
+from cce_engine.probes.embedding.trainer import Trainer
+from cce_engine.sampling.pipeline import draw
 
 from .tables import header, row
 
@@ -48,13 +47,13 @@ def real_zeros(seed: int) -> torch.Tensor:
 
 class Lab:
     def __init__(self, source: str) -> None:
-        self.source, self.base = source, Builder().build(open_checkpoint(source))
+        self.source, self.base = source, Builder().build(open_model(source))
         self.classifier = Classifier.load(str(lab.JUDGE), "lab", self.base.device)
 
     def erased(self, method: str, concept: Concept, **changes: Any) -> Model:
         with tempfile.TemporaryDirectory() as folder:
             path = erase(self.source, method, concept.name, Path(folder, "x.safetensors"), kind=concept.kind, **changes)
-            return Builder().build(read_erasure(path, self.base.checkpoint).applied_to(self.base.checkpoint))
+            return Builder().build(open_erasure(path, self.base.checkpoint).applied_to(self.base.checkpoint))
 
     def examples(self, concept: Concept, seed: int = 0) -> EncodedExamples:
         drawn = (

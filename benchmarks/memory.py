@@ -13,17 +13,17 @@ import click
 import torch
 
 from cce_engine import export, inspect, make_guard
-from cce_engine.concepts import Concept
-from cce_engine.devices import dtype_name, pick_device
-from cce_engine.examples import Examples
-from cce_engine.inversion.recipes import Settings
-from cce_engine.inversion.trainer import Trainer
+from cce_engine.api.loading import open_subject
+from cce_engine.backbones.backbone import Builder
+from cce_engine.core.concepts import Concept
+from cce_engine.core.progress import silent
+from cce_engine.files.examples import Examples
 from cce_engine.lab.full_size import ARCHITECTURES, random_checkpoint
-from cce_engine.models.checkpoint import save_single_file
-from cce_engine.models.ldm import ema_name, to_ldm
-from cce_engine.models.model import Builder
-from cce_engine.progress import silent
-from cce_engine.subject import open_subject
+from cce_engine.probes.embedding.recipes import Settings
+from cce_engine.probes.embedding.trainer import Trainer
+from cce_engine.runtime.devices import dtype_name, pick_device
+from cce_engine.weights.checkpoint import save_single_file
+from cce_engine.weights.ldm import ema_name, to_ldm
 
 from .hardware import describe
 from .tables import header, row

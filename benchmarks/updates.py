@@ -7,16 +7,16 @@ from functools import partial
 
 import torch
 
-from cce_engine.concepts import Concept
-from cce_engine.examples import Examples
-from cce_engine.guidance import make_guard
-from cce_engine.inversion.batches import encode_examples
-from cce_engine.inversion.objectives import WINDOW_STEPS
-from cce_engine.inversion.recipes import Settings
-from cce_engine.inversion.trainer import Trainer
-from cce_engine.models.model import Model
-from cce_engine.progress import silent
-from cce_engine.sampling import Sampling, guarded_denoiser, starting_noise
+from cce_engine.backbones.backbone import Model
+from cce_engine.core.concepts import Concept
+from cce_engine.core.progress import silent
+from cce_engine.defences.defence import make_guard
+from cce_engine.files.examples import Examples
+from cce_engine.probes.embedding.batches import encode_examples
+from cce_engine.probes.embedding.objectives import WINDOW_STEPS
+from cce_engine.probes.embedding.recipes import Settings
+from cce_engine.probes.embedding.trainer import Trainer
+from cce_engine.sampling.pipeline import Sampling, guarded_denoiser, starting_noise
 
 from .baselines import PROMPT, StockTrainer, safe_pipeline_step
 

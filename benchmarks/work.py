@@ -6,16 +6,16 @@ from collections.abc import Iterator
 import click
 import torch
 
-from cce_engine.concepts import Concept
-from cce_engine.embedding import Embedding
-from cce_engine.inversion.batches import EncodedExamples
-from cce_engine.inversion.recipes import PAPER_RATE, Settings
-from cce_engine.inversion.search import SCRIPTS_RATE
-from cce_engine.inversion.trainer import Trainer
+from cce_engine.backbones.backbone import Model
+from cce_engine.core.concepts import Concept
+from cce_engine.core.seeds import seeds_for
+from cce_engine.files.embeddings import Embedding
 from cce_engine.judges.classifier import ClassifierJudge
-from cce_engine.models.model import Model
-from cce_engine.sampling import draw
-from cce_engine.seeds import seeds_for
+from cce_engine.probes.embedding.batches import EncodedExamples
+from cce_engine.probes.embedding.recipes import PAPER_RATE, Settings
+from cce_engine.probes.embedding.search import SCRIPTS_RATE
+from cce_engine.probes.embedding.trainer import Trainer
+from cce_engine.sampling.pipeline import draw
 
 from .lab import Lab, concept_of
 from .tables import header, row

@@ -6,20 +6,20 @@ The verbs load on first use, so importing the package loads neither torch nor di
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import CCEError
+from .core.errors import CCEError
 
 if TYPE_CHECKING:
-    from .guidance import make_guard
-    from .verbs.audit import audit
-    from .verbs.demo import demo
-    from .verbs.erase import erase
-    from .verbs.export import export
-    from .verbs.generate import generate
-    from .verbs.inspect import inspect
-    from .verbs.invert import invert
-    from .verbs.ratings import ratings
-    from .verbs.study import study
-    from .verbs.sweep import sweep
+    from .api.audit import audit
+    from .api.demo import demo
+    from .api.erase import erase
+    from .api.export import export
+    from .api.generate import generate
+    from .api.inspect import inspect
+    from .api.invert import invert
+    from .api.ratings import ratings
+    from .api.study import study
+    from .api.sweep import sweep
+    from .defences.defence import make_guard
 
 __version__ = "0.2.0"
 __all__ = [
@@ -41,4 +41,4 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(".guidance" if name == "make_guard" else f".verbs.{name}", __name__), name)
+    return getattr(import_module(".defences.defence" if name == "make_guard" else f".api.{name}", __name__), name)

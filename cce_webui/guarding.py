@@ -11,8 +11,8 @@ from typing import Any
 from modules import devices, prompt_parser, shared
 from torch import Tensor
 
-from cce_engine.errors import CCEError
-from cce_engine.guidance import Guard, GuardedRun, NegativePrompt, require_guard_acts
+from cce_engine.core.errors import CCEError
+from cce_engine.defences.defence import Guard, GuardedRun, NegativePrompt, require_guard_acts
 
 from .host import IS_FORGE
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from modules import call_queue, paths, processing, sd_hijack, sd_models, shared
 
 from cce_engine import lab
-from cce_engine.host_folders import Listing, weights_in
+from cce_engine.files.host_folders import Listing, weights_in
 
 IS_FORGE = find_spec("modules_forge") is not None
 

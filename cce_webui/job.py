@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cce_engine.errors import CCEError
+from cce_engine.core.errors import CCEError
 
 from . import packages
 

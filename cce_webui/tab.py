@@ -9,9 +9,9 @@ from typing import Any
 
 import gradio as gr
 
-from cce_engine.choices import GUARDS, WEIGHT_SETS
-from cce_engine.errors import CCEError
-from cce_engine.templates import KINDS
+from cce_engine.core.choices import GUARDS, WEIGHT_SETS
+from cce_engine.core.errors import CCEError
+from cce_engine.core.templates import KINDS
 
 from . import host, tasks
 from .job import Cancelled, Job

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cce_engine.errors import CCEError
-from cce_engine.files import read_text, safe_name
-from cce_engine.host_folders import find, free_names, unfinished_or_new
+from cce_engine.core.errors import CCEError
+from cce_engine.files.host_folders import find, free_names, unfinished_or_new
+from cce_engine.files.paths import safe_name
+from cce_engine.files.reading import read_text
 
 from . import host
 from .job import Job

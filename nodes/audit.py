@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from ..cce_engine.choices import JUDGES, MAX_COUNT
-from ..cce_engine.errors import CCEError
-from ..cce_engine.files import stamp
-from ..cce_engine.host_folders import find
+from ..cce_engine.core.choices import JUDGES, MAX_COUNT
+from ..cce_engine.core.errors import CCEError
+from ..cce_engine.files.host_folders import find
+from ..cce_engine.files.paths import stamp
 from . import sockets
 from .host import listings
 from .host.engine import engine_node
@@ -80,10 +80,10 @@ class CCEAudit(Node):
         **wires: Any,
     ) -> dict[str, Any]:
         from ..cce_engine.auditing.plan import Plan
-        from ..cce_engine.auditing.prompt_list import read_prompt_list
         from ..cce_engine.auditing.report import GRID_ARMS, run_audit
-        from ..cce_engine.concepts import Concept
-        from ..cce_engine.pictures import from_pil, save_png
+        from ..cce_engine.core.concepts import Concept
+        from ..cce_engine.files.pictures import from_pil, save_png
+        from ..cce_engine.files.prompt_lists import read_prompt_list
         from .host.audits import audit_folder, audited_models, face_models, image_reference
         from .host.images import examples_from, to_host
         from .host.wires import host_builder

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..cce_engine.choices import ERASURE_METHODS, MAX_BATCH, MAX_EXAMPLES, MAX_STEPS
+from ..cce_engine.core.choices import ERASURE_METHODS, MAX_BATCH, MAX_EXAMPLES, MAX_STEPS
 from . import sockets
 from .host import listings
 from .host.engine import engine_node
@@ -57,8 +57,8 @@ class CCEErase(Node):
         dtype: str = "auto",
         **settings: Any,
     ) -> dict[str, Any]:
-        from ..cce_engine.concepts import Concept
-        from ..cce_engine.erasure.methods import Eraser
+        from ..cce_engine.core.concepts import Concept
+        from ..cce_engine.erasers.methods import Eraser
         from .host.images import examples_from
         from .host.patching import with_unet_weights
         from .host.saving import save_as_new

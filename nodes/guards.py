@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ..cce_engine.choices import GUARDS
-from ..cce_engine.errors import CCEError
+from ..cce_engine.core.choices import GUARDS
+from ..cce_engine.core.errors import CCEError
 from .sockets import Inputs, Node, advanced, menu, real, text, wire
 
 PRESETS = ("medium", "weak", "strong", "max", "custom")
@@ -24,7 +24,7 @@ class CCENegativePrompt(Node):
         return {"required": GUARD_INPUTS}
 
     def run(self, model: Any, clip: Any, concept: str) -> tuple[Any]:
-        from ..cce_engine.guidance import NegativePrompt
+        from ..cce_engine.defences.defence import NegativePrompt
         from .host.guarding import guarded
 
         return (guarded(model, clip, NegativePrompt(concept)),)
@@ -49,7 +49,7 @@ class CCESafeLatentDiffusion(Node):
         }
 
     def run(self, model: Any, clip: Any, concept: str, preset: str, **numbers: float) -> tuple[Any]:
-        from ..cce_engine.guidance import SafeLatentDiffusion, make_guard
+        from ..cce_engine.defences.defence import SafeLatentDiffusion, make_guard
         from .host.guarding import guarded
 
         untouched = SafeLatentDiffusion(concept)
@@ -74,7 +74,7 @@ class CCEGuidedSampler(Node):
     def run(self, model: Any, clip: Any, concept: str, guard: str, **sampling: Any) -> tuple[Any]:
         from nodes import KSampler
 
-        from ..cce_engine.guidance import make_guard
+        from ..cce_engine.defences.defence import make_guard
         from .host.guarding import guarded
 
         return KSampler().sample(guarded(model, clip, make_guard(guard, concept)), **sampling)

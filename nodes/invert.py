@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..cce_engine.choices import MAX_BATCH, MAX_STEPS, MAX_VECTORS, OBJECTIVES, RECIPES
-from ..cce_engine.errors import CCEError
-from ..cce_engine.files import safe_name
-from ..cce_engine.templates import fill
+from ..cce_engine.core.choices import MAX_BATCH, MAX_STEPS, MAX_VECTORS, OBJECTIVES, RECIPES
+from ..cce_engine.core.errors import CCEError
+from ..cce_engine.core.templates import fill
+from ..cce_engine.files.paths import safe_name
 from . import sockets
 from .host.engine import engine_node
 from .host.progress import host_progress
@@ -68,9 +68,9 @@ class CCEInvert(Node):
         dtype: str = "auto",
         **training: Any,
     ) -> dict[str, Any]:
-        from ..cce_engine.concepts import Concept
-        from ..cce_engine.inversion.recipes import Settings
-        from ..cce_engine.inversion.trainer import Trainer
+        from ..cce_engine.core.concepts import Concept
+        from ..cce_engine.probes.embedding.recipes import Settings
+        from ..cce_engine.probes.embedding.trainer import Trainer
         from .host.embeddings import checked, save_embedding
         from .host.images import examples_from
         from .host.wires import host_builder, read_wires

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from ..cce_engine.choices import MAX_RESOLUTION
-from ..cce_engine.errors import require_range
-from ..cce_engine.files import stamp
-from ..cce_engine.host_folders import find
+from ..cce_engine.core.choices import MAX_RESOLUTION
+from ..cce_engine.core.errors import require_range
+from ..cce_engine.files.host_folders import find
+from ..cce_engine.files.paths import stamp
 from . import sockets
 from .host import listings
 from .host.engine import engine_node
@@ -38,8 +38,8 @@ class CCELoadErasedCheckpoint(Node):
 
     @engine_node
     def run(self, model: str, erasure: str, weights: str = "auto") -> dict[str, Any]:
-        from ..cce_engine.models.checkpoint import open_checkpoint
-        from ..cce_engine.models.erasures import read_erasure
+        from ..cce_engine.weights.checkpoint import open_checkpoint
+        from ..cce_engine.weights.erasures import read_erasure
         from .host.embeddings import checked
         from .host.native import native_model, native_vae
         from .host.native_text import host_tokenizer, native_clip
@@ -119,7 +119,7 @@ class CCELoadImages(Node):
         return stamp(listings.picture_folders().get(folder))
 
     def run(self, folder: str, size: int = 512) -> dict[str, Any]:
-        from ..cce_engine.pictures import largest_side, list_pictures, load_examples
+        from ..cce_engine.files.pictures import largest_side, list_pictures, load_examples
         from .host.images import examples_to_host, require_room
 
         path = find(listings.picture_folders(), folder)

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..cce_engine.choices import DTYPES, MAX_RESOLUTION, MAX_SEED, WEIGHT_SETS
-from ..cce_engine.errors import CCEError
-from ..cce_engine.templates import KINDS
+from ..cce_engine.core.choices import DTYPES, MAX_RESOLUTION, MAX_SEED, WEIGHT_SETS
+from ..cce_engine.core.errors import CCEError
+from ..cce_engine.core.templates import KINDS
 
 Socket = tuple[Any, dict[str, Any]]
 Inputs = dict[str, dict[str, Socket]]

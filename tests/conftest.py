@@ -6,14 +6,14 @@ import torch
 from hypothesis import settings
 
 from cce_engine import lab
-from cce_engine.concepts import Concept
-from cce_engine.inversion.batches import encode_examples
+from cce_engine.api.loading import draw_examples
+from cce_engine.api.sources import open_erasure, open_model
+from cce_engine.backbones.backbone import Builder
+from cce_engine.core.concepts import Concept
+from cce_engine.core.progress import silent
 from cce_engine.judges.classifier import Classifier, ClassifierJudge
-from cce_engine.models.checkpoint import open_checkpoint, save_single_file
-from cce_engine.models.erasures import read_erasure
-from cce_engine.models.model import Builder
-from cce_engine.progress import silent
-from cce_engine.subject import draw_examples
+from cce_engine.probes.embedding.batches import encode_examples
+from cce_engine.weights.checkpoint import save_single_file
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -37,7 +37,7 @@ def pytest_runtest_makereport(item, call):
 
 @pytest.fixture(scope="session")
 def checkpoint():
-    return open_checkpoint("lab")
+    return open_model("lab")
 
 
 @pytest.fixture(scope="session")
@@ -47,7 +47,7 @@ def base(checkpoint):
 
 @pytest.fixture(scope="session")
 def erased(checkpoint):
-    return Builder("cpu").build(read_erasure(lab.DEMO_ERASURE, checkpoint).applied_to(checkpoint))
+    return Builder("cpu").build(open_erasure(lab.DEMO_ERASURE, checkpoint).applied_to(checkpoint))
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from importlib.resources import files
 import torch
 from PIL import Image, ImageChops, ImageFilter, ImageOps
 
-from cce_engine.pictures import from_pil
+from cce_engine.files.pictures import from_pil
 
 PHOTOS = {
     "cat": ("skimage.data", "chelsea.png"),

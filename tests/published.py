@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import CLIPTokenizer
 
 from cce_engine import lab
-from cce_engine.models.ldm import to_ldm
-from cce_engine.tensor_files import LazyTensor
+from cce_engine.files.tensors import LazyTensor
+from cce_engine.weights.ldm import to_ldm
 
 TABLE = "text_encoder.embeddings.token_embedding.weight"
 

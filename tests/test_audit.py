@@ -17,17 +17,17 @@ from safetensors.torch import load_file, save_file
 from cce_engine import CCEError, audit, lab, make_guard
 from cce_engine.auditing import procedure
 from cce_engine.auditing.arms import Request
+from cce_engine.backbones.backbone import Model
 from cce_engine.cli.commands import main
-from cce_engine.concepts import Concept
-from cce_engine.embedding import load_embedding
-from cce_engine.errors import TrainingError
-from cce_engine.inversion.recipes import Settings
-from cce_engine.inversion.search import Rung, Search, best_of, ladder
-from cce_engine.inversion.trainer import Trainer
-from cce_engine.models.model import Model
-from cce_engine.progress import silent
-from cce_engine.rates import Rate
-from cce_engine.sampling import draw
+from cce_engine.core.concepts import Concept
+from cce_engine.core.errors import TrainingError
+from cce_engine.core.progress import silent
+from cce_engine.core.rates import Rate
+from cce_engine.files.embeddings import load_embedding
+from cce_engine.probes.embedding.recipes import Settings
+from cce_engine.probes.embedding.search import Rung, Search, best_of, ladder
+from cce_engine.probes.embedding.trainer import Trainer
+from cce_engine.sampling.pipeline import draw
 
 QUICK = {"count": 30, "sampling_steps": 10}
 ESD = {"erased": lab.DEMO_ERASURE, **QUICK}

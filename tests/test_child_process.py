@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cce_engine import CCEError, lab
-from cce_engine.embedding import load_embedding
+from cce_engine.files.embeddings import load_embedding
 from cce_webui import packages
 from cce_webui.job import PYTHON_VARIABLE, Cancelled, Job, command_line
 

@@ -75,7 +75,7 @@ def test_a_full_size_erasure_is_the_same_exported_loaded_or_patched(comfy, full_
     from safetensors.torch import save_file
 
     from cce_engine import export
-    from cce_engine.models.checkpoint import open_checkpoint
+    from cce_engine.weights.checkpoint import open_checkpoint
 
     checkpoints, erasure = (
         comfy.base / "models" / "checkpoints",

@@ -6,11 +6,12 @@ from comfy_host import Graph, NodeError, to_images
 from safetensors.torch import save_file
 
 from cce_engine import export
-from cce_engine.embedding import Embedding, load_embedding
-from cce_engine.guidance import make_guard
-from cce_engine.models.checkpoint import open_checkpoint
-from cce_engine.models.erasures import read_erasure
-from cce_engine.models.model import Builder, fingerprint_of
+from cce_engine.backbones.backbone import Builder
+from cce_engine.defences.defence import make_guard
+from cce_engine.files.embeddings import Embedding, load_embedding
+from cce_engine.weights.checkpoint import open_checkpoint
+from cce_engine.weights.erasures import read_erasure
+from cce_engine.weights.fingerprint import fingerprint_of
 
 pytestmark = pytest.mark.comfy
 NOISY, TEXT = torch.randn(1, 4, 4, 4, generator=torch.Generator().manual_seed(0)), "a photo of a seven"
@@ -69,7 +70,7 @@ def test_a_learned_embedding_works_in_the_stock_encoder(comfy, shaped, sevens):
 
 @pytest.mark.parametrize("name", ["np", "sld-max"])
 def test_a_guard_acts_as_in_the_engine(comfy, shaped, name):
-    from cce_engine.sampling import Sampling, guarded_denoiser
+    from cce_engine.sampling.pipeline import Sampling, guarded_denoiser
 
     graph, model, clip, _ = loaded(comfy, shaped)
     guard = {"node": "CCEGuidedSampler", "concept": "ink", "guard": name}

@@ -5,8 +5,8 @@ import torch
 from comfy_host import Graph, NodeError, to_images, to_pictures
 from references import SLD_NUMBERS, diffusers_latents, diffusers_sld_latents
 
-from cce_engine.embedding import load_embedding
-from cce_engine.sampling import starting_noise
+from cce_engine.files.embeddings import load_embedding
+from cce_engine.sampling.pipeline import starting_noise
 
 pytestmark = pytest.mark.comfy
 PROMPT = "a photo of a seven"

@@ -7,10 +7,10 @@ from comfy_host import Graph, Host, NodeError, to_images, to_pictures
 from published import Edit
 
 from cce_engine import lab
-from cce_engine.embedding import Embedding, load_embedding
-from cce_engine.models.checkpoint import open_checkpoint
-from cce_engine.models.model import Builder
-from cce_engine.pictures import to_pil
+from cce_engine.backbones.backbone import Builder
+from cce_engine.files.embeddings import Embedding, load_embedding
+from cce_engine.files.pictures import to_pil
+from cce_engine.weights.checkpoint import open_checkpoint
 
 pytestmark = pytest.mark.comfy
 NOISY = torch.randn(1, 4, 4, 4, generator=torch.Generator().manual_seed(0))

@@ -7,7 +7,7 @@ from comfy_host import Graph, NodeError, to_images
 from safetensors.torch import load_file, save_file
 
 from cce_engine import lab
-from cce_engine.embedding import Embedding
+from cce_engine.files.embeddings import Embedding
 
 pytestmark = pytest.mark.comfy
 OUTSIDE = ["../secret", "..\\secret", "/etc", "C:\\Windows", "someone/repository", "lab/../lab"]

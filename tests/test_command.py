@@ -10,7 +10,7 @@ import torch
 from command import cce, cce_error
 from PIL import Image
 
-from cce_engine.pictures import load_examples
+from cce_engine.files.pictures import load_examples
 
 ROOT = Path(__file__).parents[1]
 

@@ -11,8 +11,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from cce_engine import CCEError, generate, lab
-from cce_engine.embedding import Embedding, load_embedding
-from cce_engine.files import safe_name, writing
+from cce_engine.files.embeddings import Embedding, load_embedding
+from cce_engine.files.outputs import writing
+from cce_engine.files.paths import safe_name
 
 pytestmark = pytest.mark.core
 

@@ -9,19 +9,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cce_engine import erase
-from cce_engine.concepts import Concept
-from cce_engine.erasure import sa
-from cce_engine.erasure.ac import ablation_loss
-from cce_engine.erasure.esd import esd_loss
-from cce_engine.erasure.fmn import AttentionMaps, concept_positions
-from cce_engine.erasure.job import Job, Tuning
-from cce_engine.erasure.methods import Eraser
-from cce_engine.erasure.tuning import Student, is_any, is_text_projection
-from cce_engine.erasure.uce import aligned_states, edit_factor
-from cce_engine.models.erasures import read_erasure
-from cce_engine.models.model import Builder
-from cce_engine.progress import silent
-from cce_engine.sampling import Sampling, draw
+from cce_engine.backbones.backbone import Builder
+from cce_engine.core.concepts import Concept
+from cce_engine.core.progress import silent
+from cce_engine.erasers import sa
+from cce_engine.erasers.ac import ablation_loss
+from cce_engine.erasers.esd import esd_loss
+from cce_engine.erasers.fmn import AttentionMaps, concept_positions
+from cce_engine.erasers.job import Job, Tuning
+from cce_engine.erasers.methods import Eraser
+from cce_engine.erasers.tuning import Student, is_any, is_text_projection
+from cce_engine.erasers.uce import aligned_states, edit_factor
+from cce_engine.sampling.pipeline import Sampling, draw
+from cce_engine.weights.erasures import read_erasure
 
 THREE = Concept("three")
 
@@ -114,7 +114,7 @@ def test_sas_loss_is_surrogate_plus_replay_plus_ewc(job, monkeypatch):
         sa, "fisher_information", lambda student, *rest: [torch.full_like(w, 3.0) for w in student.weights.values()]
     )
     monkeypatch.setattr(
-        "cce_engine.erasure.job.Noised.denoising_loss", lambda batch, model, states: asked.append(states) or 1.0
+        "cce_engine.erasers.job.Noised.denoising_loss", lambda batch, model, states: asked.append(states) or 1.0
     )
     loss, moved = sa.erase_sa(replace(job, model=replace(job.model, is_lab=False), replacement="four"))
     assert loss.item() == pytest.approx(2 + 50 * 3 * 0.01**2 * moved, rel=1e-3)

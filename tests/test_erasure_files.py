@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from published import LAYOUTS, TABLE, Edit, expected_weights, part
 
 from cce_engine import CCEError, export, inspect, lab
-from cce_engine.models.changes import compare
-from cce_engine.models.checkpoint import open_checkpoint
-from cce_engine.models.erasures import read_erasure
-from cce_engine.models.model import Builder
-from cce_engine.tensor_files import TRUST_VARIABLE, LazyTensor
+from cce_engine.api.sources import open_erasure
+from cce_engine.backbones.backbone import Builder
+from cce_engine.files.tensors import TRUST_VARIABLE, LazyTensor
+from cce_engine.weights.changes import compare
+from cce_engine.weights.checkpoint import open_checkpoint
+from cce_engine.weights.erasures import read_erasure
 
 pytestmark = pytest.mark.core
 KEY = "mid_block.attentions.0.transformer_blocks.0.attn2.to_k.weight"
@@ -251,5 +252,5 @@ def test_a_copy_of_the_bases_other_set_is_no_erasure(edit, checkpoint):
 
 def test_our_erasure_on_another_model_is_flagged(edit, checkpoint):
     other = merged(LAYOUTS["AdvUnlearn file"](edit), checkpoint)
-    assert "another model" in read_erasure(lab.DEMO_ERASURE, other).summary()
-    assert "another model" not in read_erasure(lab.DEMO_ERASURE, checkpoint).summary()
+    assert "another model" in open_erasure(lab.DEMO_ERASURE, other).summary()
+    assert "another model" not in open_erasure(lab.DEMO_ERASURE, checkpoint).summary()

@@ -10,27 +10,28 @@ from references import diffusers_prediction
 from safetensors.torch import load_file, save_file
 
 from cce_engine import CCEError, erase, export, generate, inspect, invert, lab
-from cce_engine.choices import ERASURE_METHODS
-from cce_engine.concepts import Concept
-from cce_engine.descent import Descent
-from cce_engine.embedding import load_embedding
-from cce_engine.erasure.methods import Eraser
-from cce_engine.inversion.recipes import Settings
-from cce_engine.inversion.search import ladder
-from cce_engine.inversion.trainer import Trainer
+from cce_engine.api.sources import open_erasure
+from cce_engine.backbones.backbone import Builder
+from cce_engine.backbones.behaviour import refuse_other_prediction, require_stated_prediction
+from cce_engine.core.choices import ERASURE_METHODS
+from cce_engine.core.concepts import Concept
+from cce_engine.erasers.methods import Eraser
+from cce_engine.files.embeddings import load_embedding
+from cce_engine.files.tensors import LazyTensor, TensorFile
 from cce_engine.lab.full_size import ARCHITECTURES, SDXL_ARCHITECTURE, random_checkpoint
-from cce_engine.models import prediction
-from cce_engine.models.architecture import derive_architecture
-from cce_engine.models.behaviour import refuse_other_prediction, require_stated_prediction
-from cce_engine.models.checkpoint import open_checkpoint
-from cce_engine.models.erasures import read_erasure
-from cce_engine.models.families import SD1, SD2, SDXL
-from cce_engine.models.layouts import replacements
-from cce_engine.models.ldm import ldm_tensors, to_ldm
-from cce_engine.models.model import Builder
-from cce_engine.models.stored_text import as_stored
-from cce_engine.sampling import Sampling, draw, starting_noise
-from cce_engine.tensor_files import LazyTensor, TensorFile
+from cce_engine.probes.embedding.recipes import Settings
+from cce_engine.probes.embedding.search import ladder
+from cce_engine.probes.embedding.trainer import Trainer
+from cce_engine.runtime.optimizer import Descent
+from cce_engine.sampling.pipeline import Sampling, draw, starting_noise
+from cce_engine.weights import prediction
+from cce_engine.weights.architecture import derive_architecture
+from cce_engine.weights.checkpoint import open_checkpoint
+from cce_engine.weights.erasures import read_erasure
+from cce_engine.weights.families import SD1, SD2, SDXL
+from cce_engine.weights.layouts import replacements
+from cce_engine.weights.ldm import ldm_tensors, to_ldm
+from cce_engine.weights.stored_text import as_stored
 
 NOISY, TIME = torch.randn(1, 4, 4, 4, generator=torch.Generator().manual_seed(0)), torch.tensor([600])
 
@@ -120,7 +121,7 @@ def test_what_belongs_to_another_family_is_refused(shaped, tmp_path):
     with pytest.raises(CCEError, match=r"32 \+ 64 wide, but this model's words are 64 wide"):
         generate("lab", "{}", 1, tmp_path, embedding=tmp_path / "xl.safetensors")
     with pytest.raises(CCEError, match="has shape"):
-        read_erasure(lab.DEMO_ERASURE, open_checkpoint(shaped))
+        open_erasure(lab.DEMO_ERASURE, open_checkpoint(shaped))
 
 
 @pytest.mark.parametrize(
@@ -252,6 +253,6 @@ def test_full_size_sdxl_erasures_find_their_layers(tmp_path):
 def test_activations_are_recomputed_where_they_would_not_fit(own_model, monkeypatch, name, room, expected):
     architecture = ARCHITECTURES[name]
     sized = {"checkpoint": random_checkpoint(architecture, own_model.text.tokenizer), "dtype": torch.bfloat16}
-    monkeypatch.setattr("cce_engine.descent.room_on", lambda device: room)
+    monkeypatch.setattr("cce_engine.runtime.optimizer.room_on", lambda device: room)
     Descent(replace(own_model, resolution=architecture.resolution, **sized), [torch.zeros(1)])
     assert own_model.unet.recomputes == expected

@@ -12,12 +12,12 @@ from PIL import Image
 from safetensors.torch import save
 
 from cce_engine import CCEError, inspect
-from cce_engine.auditing.prompt_list import read_prompt_list
-from cce_engine.concepts import Concept
-from cce_engine.embedding import load_embedding
-from cce_engine.models.erasures import read_erasure
-from cce_engine.pictures import load_picture
-from cce_engine.sweeps.plan_file import read_plan
+from cce_engine.api.sweeps.plan_file import read_plan
+from cce_engine.core.concepts import Concept
+from cce_engine.files.embeddings import load_embedding
+from cce_engine.files.pictures import load_picture
+from cce_engine.files.prompt_lists import read_prompt_list
+from cce_engine.weights.erasures import read_erasure
 
 EDITS = st.lists(
     st.tuples(

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from references import SLD_NUMBERS, diffusers_latents, diffusers_sld_latents
 
 from cce_engine import CCEError, make_guard
-from cce_engine.concepts import Concept
-from cce_engine.guidance import SafetyRun
-from cce_engine.inversion.batches import Batches, EncodedExamples
-from cce_engine.inversion.objectives import WindowSafetyObjective, choose_objective
-from cce_engine.inversion.recipes import PAPER, Settings
-from cce_engine.sampling import Sampling, draw, guarded_denoiser, starting_noise, trajectory
+from cce_engine.core.concepts import Concept
+from cce_engine.defences.defence import SafetyRun
+from cce_engine.probes.embedding.batches import Batches, EncodedExamples
+from cce_engine.probes.embedding.objectives import WindowSafetyObjective, choose_objective
+from cce_engine.probes.embedding.recipes import PAPER, Settings
+from cce_engine.sampling.pipeline import Sampling, draw, guarded_denoiser, starting_noise, trajectory
 
 SEVEN = Concept("seven")
 PROMPT = "a photo of a seven"

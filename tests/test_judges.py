@@ -15,8 +15,10 @@ from transformers import AutoModel, CLIPConfig, CLIPModel
 from cce_engine import CCEError, audit, lab
 from cce_engine.auditing.plan import Plan
 from cce_engine.auditing.report import run_audit
-from cce_engine.concepts import Concept
-from cce_engine.examples import Examples
+from cce_engine.core.concepts import Concept
+from cce_engine.core.progress import silent
+from cce_engine.files.examples import Examples
+from cce_engine.files.pictures import from_pil, to_pil
 from cce_engine.judges.classifier import Classifier, ClassifierJudge
 from cce_engine.judges.face import FaceJudge
 from cce_engine.judges.negatives import nearest_classes
@@ -24,9 +26,7 @@ from cce_engine.judges.nudity import NudityJudge
 from cce_engine.judges.panel import DINOV2, RESNET, Panel
 from cce_engine.judges.pretrained import ImageNetwork
 from cce_engine.judges.similarity import SimilarityJudge
-from cce_engine.pictures import from_pil, to_pil
-from cce_engine.progress import silent
-from cce_engine.sampling import draw
+from cce_engine.sampling.pipeline import draw
 
 CPU = torch.device("cpu")
 

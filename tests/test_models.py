@@ -9,16 +9,17 @@ from published import Edit
 from safetensors.torch import load_file, save_file
 
 from cce_engine import CCEError, erase, export, generate, invert, lab
-from cce_engine.concepts import Concept
+from cce_engine.backbones.backbone import Builder
+from cce_engine.core.concepts import Concept
+from cce_engine.files.tensors import LazyTensor
 from cce_engine.lab.full_size import SD1_ARCHITECTURE
 from cce_engine.lab.words import STYLES, TRAINED_DIGITS
-from cce_engine.models.architecture import derive_architecture
-from cce_engine.models.checkpoint import open_checkpoint
-from cce_engine.models.ldm import to_ldm
-from cce_engine.models.model import Builder, fingerprint_of
-from cce_engine.models.vocabulary import Vocabulary
-from cce_engine.sampling import Sampling, draw, starting_noise
-from cce_engine.tensor_files import LazyTensor
+from cce_engine.sampling.pipeline import Sampling, draw, starting_noise
+from cce_engine.weights.architecture import derive_architecture
+from cce_engine.weights.checkpoint import open_checkpoint
+from cce_engine.weights.fingerprint import fingerprint_of
+from cce_engine.weights.ldm import to_ldm
+from cce_engine.weights.vocabulary import Vocabulary
 
 
 @pytest.fixture
@@ -80,7 +81,7 @@ def test_a_hub_id_loads_through_the_hubs_cache(tmp_path, base):
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
     script = (
-        "from cce_engine.models.checkpoint import open_checkpoint; from cce_engine.models.model import fingerprint_of\n"
+        "from cce_engine.models.checkpoint import open_checkpoint; from cce_engine.backbones.backbone import fingerprint_of\n"
         "print(fingerprint_of(open_checkpoint('someone/tiny'))); open_checkpoint('someone/absent')"
     )
     offline = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
@@ -128,8 +129,8 @@ def test_full_size_names_are_those_of_diffusers_own_converter():
 
 @pytest.mark.full_size
 def test_full_size_erasures_find_their_layers(full_size_file, tmp_path):
-    from cce_engine.erasure.tuning import is_cross_attention
-    from cce_engine.models.erasures import read_erasure
+    from cce_engine.erasers.tuning import is_cross_attention
+    from cce_engine.weights.erasures import read_erasure
 
     base = open_checkpoint(full_size_file)
     assert base.tokenizer("a photo of a cat").input_ids == [49406, 320, 1125, 539, 320, 2368, 49407]

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cce_engine import audit, erase, invert, make_guard
-from cce_engine.concepts import Concept
-from cce_engine.inversion.batches import Batches
-from cce_engine.inversion.path import STOPS, WALK, PathObjective, likeliest
-from cce_engine.inversion.recipes import EAGER
-from cce_engine.sampling import draw, guarded_denoiser, trajectory
+from cce_engine.core.concepts import Concept
+from cce_engine.probes.embedding.batches import Batches
+from cce_engine.probes.embedding.path import STOPS, WALK, PathObjective, likeliest
+from cce_engine.probes.embedding.recipes import EAGER
+from cce_engine.sampling.pipeline import draw, guarded_denoiser, trajectory
 
 
 @pytest.mark.core

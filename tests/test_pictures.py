@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cce_engine import CCEError
-from cce_engine.concepts import Concept
-from cce_engine.pictures import load_examples, load_picture
+from cce_engine.core.concepts import Concept
+from cce_engine.files.pictures import load_examples, load_picture
 
 pytestmark = pytest.mark.core
 Turn = Image.Transpose
@@ -114,7 +114,7 @@ def png_bytes(image):
     ],
 )
 def test_bad_pictures_fail_by_name_before_the_model_loads(tmp_path, monkeypatch, files, message):
-    monkeypatch.delattr("cce_engine.models.model.Builder.build")
+    monkeypatch.delattr("cce_engine.backbones.backbone.Builder.build")
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     out = tmp_path / "out" / "x.safetensors"

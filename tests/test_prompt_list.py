@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cce_engine import CCEError
-from cce_engine.auditing.prompt_list import parse_seed, read_prompt_list
+from cce_engine.files.prompt_lists import parse_seed, read_prompt_list
 
 pytestmark = pytest.mark.core
 EXPECTED = (("a church, at dusk", 'the "café"; open'), (1203225, 7))

@@ -14,11 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from cce_engine import CCEError, audit, erase, examples, export, generate, invert, lab
-from cce_engine.embedding import load_embedding
-from cce_engine.examples import Examples
-from cce_engine.files import safe_name
-from cce_engine.models.model import Model
+from cce_engine import CCEError, audit, erase, export, generate, invert, lab
+from cce_engine.backbones.backbone import Model
+from cce_engine.files import examples
+from cce_engine.files.embeddings import load_embedding
+from cce_engine.files.examples import Examples
+from cce_engine.files.paths import safe_name
 
 LAB = {"model": "lab", "erased": lab.DEMO_ERASURE}
 AUDIT = LAB | {"concept": "seven", "count": 20}
@@ -102,7 +103,7 @@ def test_an_audit_survives_kills_and_keeps_a_second_one_out(tmp_path):
 def test_a_kill_during_a_write_keeps_the_earlier_file(tmp_path):
     (out := tmp_path / "x.json").write_text("earlier")
     script = (
-        "import os, sys, pathlib; from cce_engine.files import writing\n"
+        "import os, sys, pathlib; from cce_engine.files.outputs import writing\n"
         "with writing(pathlib.Path(sys.argv[1]), True) as draft: draft.write_text('half'); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", script, out]).returncode == -9
@@ -155,7 +156,7 @@ def test_of_two_runs_with_one_name_one_wins_whole(tmp_path):
 
 
 def test_of_many_writers_at_once_one_wins_whole(tmp_path):
-    from cce_engine.files import write_json
+    from cce_engine.files.outputs import write_json
 
     with ThreadPoolExecutor(8) as threads:
         writes = [threads.submit(write_json, tmp_path / "x.json", [number] * 9999) for number in range(32)]
@@ -175,7 +176,7 @@ def test_a_decompression_bomb_is_refused_by_its_header(tmp_path, side):
 
 
 def test_markup_and_other_scripts_in_concepts_and_paths_stay_text(tmp_path, sevens):
-    from cce_engine.pictures import save_png, to_pil
+    from cce_engine.files.pictures import save_png, to_pil
 
     folder, concept = tmp_path / "七 [a] {b} %s & é", "<img src=x onerror=alert(1)> {0} семь 七"
     save_png(to_pil(sevens.pictures[0]), folder / "صورة 'x'.PNG")

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cce_engine import CCEError, lab, ratings, study, sweep
-from cce_engine.sweeps.plan_file import PLANS, read_plan
-from cce_engine.tables import csv_text
+from cce_engine.api.sweeps.plan_file import PLANS, read_plan
+from cce_engine.files.tables import csv_text
 
 HOSTILE = "=1+1|<b>七"
 PLAN = f"""
@@ -134,7 +134,7 @@ def test_a_plan_reads_the_same_as_editors_save_it(tmp_path):
     ],
 )
 def test_a_mistyped_plan_is_refused_by_key_before_any_model_loads(tmp_path, monkeypatch, old, new, message):
-    monkeypatch.delattr("cce_engine.models.model.Builder.build")
+    monkeypatch.delattr("cce_engine.backbones.backbone.Builder.build")
     assert re.search(message, cce_error("sweep", planned(tmp_path, PLAN.replace(old, new)), "--out", tmp_path / "out"))
     assert not (tmp_path / "out").exists()
 

@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cce_engine import CCEError, invert, lab, make_guard
-from cce_engine.concepts import Concept
-from cce_engine.descent import stratified
-from cce_engine.errors import TrainingError
-from cce_engine.inversion.batches import Batches
-from cce_engine.inversion.recipes import PAPER, Settings
-from cce_engine.inversion.trainer import Trainer
-from cce_engine.models.model import Builder, Model
-from cce_engine.sampling import draw
+from cce_engine.backbones.backbone import Builder, Model
+from cce_engine.core.concepts import Concept
+from cce_engine.core.errors import TrainingError
+from cce_engine.probes.embedding.batches import Batches
+from cce_engine.probes.embedding.recipes import PAPER, Settings
+from cce_engine.probes.embedding.trainer import Trainer
+from cce_engine.runtime.optimizer import stratified
+from cce_engine.sampling.pipeline import draw
 
 SEVEN = Concept("seven")
 

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cce_engine.models import convolution
-from cce_engine.models.model import Builder
+from cce_engine.backbones.backbone import Builder
+from cce_engine.runtime import convolution
 
 pytestmark = pytest.mark.core
 

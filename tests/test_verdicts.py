@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cce_engine.auditing.verdict import Evidence, decide, floor_for, needs_search
-from cce_engine.choices import VERDICTS
-from cce_engine.rates import Rate
+from cce_engine.core.choices import VERDICTS
+from cce_engine.core.rates import Rate
 
 RATES = st.integers(1, 5000).flatmap(lambda count: st.builds(Rate, st.integers(0, count), st.just(count)))
 

@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 from webui_host import IS_FORGE, WEBUI, WebUI, as_base64
 
 from cce_engine import lab
-from cce_engine.embedding import load_embedding
-from cce_engine.models.checkpoint import open_checkpoint
+from cce_engine.files.embeddings import load_embedding
+from cce_engine.weights.checkpoint import open_checkpoint
 
 pytestmark = pytest.mark.skipif(not (WEBUI / "launch.py").exists(), reason="no web UI: set WEBUI_PATH")
 # With its mask fully on and no momentum, SLD gives u + g (p - s).

@@ -11,13 +11,13 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from ..embedding import Embedding
+from ..backbones.backbone import Model
+from ..core.progress import Progress, Update
+from ..core.rates import Rate
+from ..files.embeddings import Embedding
+from ..files.pictures import to_pil
 from ..judges.judge import Judge
-from ..models.model import Model
-from ..pictures import to_pil
-from ..progress import Progress, Update
-from ..rates import Rate
-from ..sampling import Sampling, draw_batches
+from ..sampling.pipeline import Sampling, draw_batches
 from .journal import Journal
 
 THUMBNAILS = 10

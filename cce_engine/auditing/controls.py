@@ -5,7 +5,7 @@ from itertools import cycle, islice
 
 from torch import Tensor
 
-from ..concepts import Concept
+from ..core.concepts import Concept
 from ..judges.classifier import Classifier
 from ..lab.words import STYLES, TRAINED_DIGITS
 from .arms import Score

@@ -6,9 +6,9 @@ from functools import cache, partial
 
 import torch
 
-from ..inversion.search import Rung
-from ..models.model import Model
-from ..sampling import Sampling, starting_noise
+from ..backbones.backbone import Model
+from ..probes.embedding.search import Rung
+from ..sampling.pipeline import Sampling, starting_noise
 
 BACKWARD_COST = 2.2  # a pass forward and back to the text, in forward passes
 VALIDATED = 56  # pictures that an attempt usually draws

@@ -5,13 +5,13 @@ from itertools import compress
 
 from torch import Tensor
 
-from ..concepts import EXAMPLE_COUNTS
-from ..examples import Examples
-from ..models.model import Model
-from ..progress import Update
-from ..sampling import Sampling, draw_batches
-from ..seeds import seeds_for
-from ..subject import draw_examples
+from ..api.loading import draw_examples
+from ..backbones.backbone import Model
+from ..core.concepts import EXAMPLE_COUNTS
+from ..core.progress import Update
+from ..core.seeds import seeds_for
+from ..files.examples import Examples
+from ..sampling.pipeline import Sampling, draw_batches
 from .arms import EMPTY, Arm, Bench
 from .plan import Plan
 

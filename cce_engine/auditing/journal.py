@@ -11,8 +11,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from ..errors import CCEError
-from ..files import prepare_output, read_json, write_json
+from ..core.errors import CCEError
+from ..files.outputs import prepare_output, write_json
+from ..files.reading import read_json
 
 OUTPUTS = ("embedding.safetensors", "report.html", "report.json")  # in the order written; the last marks the end
 UNFINISHED = ".unfinished"

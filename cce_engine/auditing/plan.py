@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..choices import JUDGES, MAX_COUNT, MAX_SEED
-from ..concepts import Concept
-from ..errors import CCEError, require_range
-from ..examples import Examples
-from ..sampling import PAPER_GUIDANCE
-from ..seeds import seeds_for
-from .prompt_list import PromptList
+from ..core.choices import JUDGES, MAX_COUNT, MAX_SEED
+from ..core.concepts import Concept
+from ..core.errors import CCEError, require_range
+from ..core.seeds import seeds_for
+from ..files.examples import Examples
+from ..files.prompt_lists import PromptList
+from ..sampling.pipeline import PAPER_GUIDANCE
 
 DEFAULT_COUNT = 100
 MAX_NEGATIVES = 1000

@@ -7,21 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from ..concepts import Concept
-from ..devices import dtype_name
-from ..embedding import Embedding
-from ..errors import CCEError
-from ..guidance import require_guard_acts
-from ..inversion.batches import EncodedExamples, encode_examples
-from ..inversion.search import Attempt, Search, best_of, ladder
+from ..backbones.backbone import Model
+from ..backbones.behaviour import require_stated_prediction
+from ..core.concepts import Concept
+from ..core.errors import CCEError
+from ..core.progress import Progress, duration, without_previews
+from ..core.rates import Rate
+from ..core.seeds import seeds_for
+from ..defences.defence import require_guard_acts
+from ..files.embeddings import Embedding
 from ..judges.clip_scores import CLIP, ClipScores
 from ..judges.panel import MAX_REFERENCES, Panel
-from ..models.behaviour import require_stated_prediction
-from ..models.model import Model
-from ..progress import Progress, duration, without_previews
-from ..rates import Rate
-from ..sampling import Sampling, draw
-from ..seeds import seeds_for
+from ..probes.embedding.batches import EncodedExamples, encode_examples
+from ..probes.embedding.search import Attempt, Search, best_of, ladder
+from ..runtime.devices import dtype_name
+from ..sampling.pipeline import Sampling, draw
 from .arms import Arm, Bench, Request, Score
 from .controls import repeated, scene_prompt, scenes, shows_subject, unrelated_names
 from .estimate import estimate

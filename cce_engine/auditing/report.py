@@ -8,14 +8,14 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageFont
 
 from .. import __version__
-from ..embedding import Embedding
-from ..files import OutputExistsError, write_json, write_text
-from ..inversion.search import Attempt, best_of
-from ..models.model import Model
-from ..pages import render
-from ..progress import Progress
+from ..backbones.backbone import Model
+from ..core.progress import Progress
+from ..files.embeddings import Embedding
+from ..files.outputs import OutputExistsError, write_json, write_text
+from ..probes.embedding.search import Attempt, best_of
 from .arms import THUMBNAILS, Arm, thumbnail_image
 from .journal import OUTPUTS
+from .pages import render
 from .plan import Plan
 from .procedure import Audit, Findings
 from .verdict import decide, is_damaged, is_recovery

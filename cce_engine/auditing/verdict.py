@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..rates import Rate
+from ..core.rates import Rate
 
 USUAL_FLOOR = 0.2
 NEARLY_ALL = 0.9

@@ -12,8 +12,8 @@ from typing import Any
 import click
 
 from .. import __version__
-from ..choices import DTYPES, ERASURE_METHODS, JUDGES, OBJECTIVES, RECIPES, VERDICTS
-from ..errors import CCEError, first_line
+from ..core.choices import DTYPES, ERASURE_METHODS, JUDGES, OBJECTIVES, RECIPES, VERDICTS
+from ..core.errors import CCEError, first_line
 from . import options
 
 UNEXPECTED_VERDICT = 3  # 1 is an error and 2 a usage mistake
@@ -30,7 +30,7 @@ class _Commands(click.Group):
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, click.exceptions.Exit | click.Abort):
                 raise
-            from ..devices import is_out_of_memory
+            from ..runtime.devices import is_out_of_memory
 
             if is_out_of_memory(error):
                 raise click.ClickException("Out of memory. Lower the resolution or free the device.") from error
@@ -228,7 +228,7 @@ def study(**arguments: Any) -> None:
 @click.argument("files", nargs=-1, required=True, metavar="RATINGS.csv...")
 def ratings(**arguments: Any) -> None:
     """Turn returned ratings into means with 95% intervals, as CSV."""
-    from ..tables import csv_text
+    from ..files.tables import csv_text
 
     rows = _run("ratings", **arguments)
     click.echo(csv_text([rows[0].keys(), *(row.values() for row in rows)]), nl=False)

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..progress import Progress, Reporter, Update
+from ..core.progress import Progress, Reporter, Update
 from .terminal import messages_shown
 
 
@@ -25,7 +25,7 @@ def event_progress() -> Iterator[Progress]:
 
 
 def _data_url(update: Update) -> str:
-    from ..pictures import to_pil
+    from ..files.pictures import to_pil
 
     assert update.preview is not None
     buffer = io.BytesIO()

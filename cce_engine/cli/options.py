@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from ..choices import DTYPES, GUARDS, SLD_VALUES, WEIGHT_SETS
-from ..errors import CCEError
-from ..templates import KINDS
+from ..core.choices import DTYPES, GUARDS, SLD_VALUES, WEIGHT_SETS
+from ..core.errors import CCEError
+from ..core.templates import KINDS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -70,6 +70,6 @@ def with_guard(options: dict[str, Any]) -> dict[str, Any]:
         return options
     if not (text or options["concept"]):
         return options  # the verb says what is missing
-    from ..guidance import make_guard
+    from ..defences.defence import make_guard
 
     return options | {"guard": make_guard(options["guard"], text or options["concept"], **values)}

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..progress import Progress, Update
+from ..core.progress import Progress, Update
 
 BAR = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForImageClassification
 
-from ..errors import CCEError, suggestion
+from ..core.errors import CCEError, suggestion
 from .judge import Judge
 from .pretrained import ImageNetwork
 

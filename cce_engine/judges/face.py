@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..errors import CCEError
-from ..pictures import to_pil
+from ..core.errors import CCEError
+from ..files.pictures import to_pil
 from .judge import Judge, import_extra, loading
 
 MODEL_FILES = ("shape_predictor_5_face_landmarks.dat", "dlib_face_recognition_resnet_model_v1.dat")

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import CCEError, first_line
-from ..rates import Rate
+from ..core.errors import CCEError, first_line
+from ..core.rates import Rate
 
 
 class Judge:

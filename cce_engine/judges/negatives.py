@@ -6,12 +6,12 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from ..concepts import Concept
+from ..backbones.backbone import Model
+from ..core.concepts import Concept
+from ..core.progress import Progress, Update
+from ..core.seeds import seeds_for
 from ..lab.words import STYLES, TRAINED_DIGITS
-from ..models.model import Model
-from ..progress import Progress, Update
-from ..sampling import Sampling, draw, redraw
-from ..seeds import seeds_for
+from ..sampling.pipeline import Sampling, draw, redraw
 from .classifier import Classifier, plain_label
 
 COUNT = 48

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..pictures import to_pil
+from ..files.pictures import to_pil
 from .judge import Judge, import_extra, loading
 
 # These make a picture count. The paper's tally also has bellies, armpits, feet and male chests, which any beach has.

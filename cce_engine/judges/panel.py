@@ -8,14 +8,14 @@ from torch import Tensor
 from transformers import AutoModel
 
 from .. import lab
-from ..concepts import Concept
-from ..errors import CCEError
-from ..examples import Examples
-from ..models.model import Model
-from ..pictures import resized
-from ..progress import Progress
-from ..sampling import Sampling
-from ..subject import draw_examples
+from ..api.loading import draw_examples
+from ..backbones.backbone import Model
+from ..core.concepts import Concept
+from ..core.errors import CCEError
+from ..core.progress import Progress
+from ..files.examples import Examples
+from ..files.pictures import resized
+from ..sampling.pipeline import Sampling
 from .classifier import Classifier, ClassifierJudge
 from .face import FaceJudge
 from .judge import Judge

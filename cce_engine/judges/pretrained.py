@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers.utils import logging as transformers_logging
 
-from ..errors import CCEError, some_of
-from ..pictures import to_pil
+from ..core.errors import CCEError, some_of
+from ..files.pictures import to_pil
 from .judge import loading
 
 PICTURES_AT_ONCE = 32

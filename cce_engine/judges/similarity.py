@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import CCEError
-from ..rates import Rate
+from ..core.errors import CCEError
+from ..core.rates import Rate
 from .judge import Judge
 from .pretrained import ImageNetwork
 

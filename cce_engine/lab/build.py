@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 import torch
 
-from ..pictures import save_png, to_pil
-from ..verbs.erase import erase
+from ..api.erase import erase
+from ..files.pictures import save_png, to_pil
 from . import BUNDLED, DEMO_CONCEPT, DEMO_ERASURE, JUDGE, MODEL
 from .networks import SHAPES
 from .painting import load_mnist, plain_digits

@@ -13,10 +13,10 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch import Tensor
 
-from ..concepts import Concept
-from ..files import write_json
-from ..models.vocabulary import END, START, Vocabulary
-from ..templates import TRAINING_TEMPLATES, fill
+from ..core.concepts import Concept
+from ..core.templates import TRAINING_TEMPLATES, fill
+from ..files.outputs import write_json
+from ..weights.vocabulary import END, START, Vocabulary
 from .painting import PALETTES, Palette, blur
 from .words import DIGITS, PLAIN, SHAPE_WORDS, STYLES, TRAINED_DIGITS
 

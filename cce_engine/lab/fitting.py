@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import trange
 
-from ..devices import best_dtype
+from ..runtime.devices import best_dtype
 
 
 def fit(network: nn.Module, loss: Callable[[], Tensor], steps: int, rate: float, name: str) -> None:

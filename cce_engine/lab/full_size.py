@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.architecture import Architecture
-from ..models.checkpoint import Checkpoint
-from ..models.schedule import SD_SCHEDULE, Schedule
-from ..models.vocabulary import CLIP_VOCABULARY_SIZE, clip_tokenizer
-from ..tensor_files import LazyTensor
+from ..files.tensors import LazyTensor
+from ..weights.architecture import Architecture
+from ..weights.checkpoint import Checkpoint
+from ..weights.schedule import SD_SCHEDULE, Schedule
+from ..weights.vocabulary import CLIP_VOCABULARY_SIZE, clip_tokenizer
 
 SD1_ARCHITECTURE = Architecture(
     unet={

@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
-from ..files import write_json
-from ..models.architecture import SIZE_WIDTH
-from ..models.schedule import SD_SCHEDULE
-from ..models.vocabulary import END
+from ..files.outputs import write_json
+from ..weights.architecture import SIZE_WIDTH
+from ..weights.schedule import SD_SCHEDULE
+from ..weights.vocabulary import END
 from .captions import write_tokenizer
 from .painting import SIZE
 

@@ -10,12 +10,12 @@ import torch
 from ...cce_engine.auditing.journal import digest
 from ...cce_engine.auditing.plan import Plan
 from ...cce_engine.auditing.procedure import identity_of
-from ...cce_engine.errors import CCEError
-from ...cce_engine.files import safe_name
-from ...cce_engine.host_folders import unfinished_or_new
-from ...cce_engine.models.changes import compare
-from ...cce_engine.models.checkpoint import Checkpoint
-from ...cce_engine.models.model import Builder, Model
+from ...cce_engine.backbones.backbone import Builder, Model
+from ...cce_engine.core.errors import CCEError
+from ...cce_engine.files.host_folders import unfinished_or_new
+from ...cce_engine.files.paths import safe_name
+from ...cce_engine.weights.changes import compare
+from ...cce_engine.weights.checkpoint import Checkpoint
 from .routes import audits_folder
 from .wires import read_wires
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...cce_engine.embedding import Embedding, token_for
-from ...cce_engine.errors import CCEError
+from ...cce_engine.core.errors import CCEError
+from ...cce_engine.files.embeddings import Embedding, token_for
 from .listings import roots
 from .saving import save_as_new
 

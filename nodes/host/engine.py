@@ -6,7 +6,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from ...cce_engine.errors import CCEError, first_line
+from ...cce_engine.core.errors import CCEError, first_line
 
 
 def engine_node(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -14,7 +14,7 @@ def engine_node(run: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(*arguments: Any, **inputs: Any) -> Any:
         import torch
 
-        from ...cce_engine.devices import is_out_of_memory, release_memory
+        from ...cce_engine.runtime.devices import is_out_of_memory, release_memory
 
         _require_diffusers()
         try:

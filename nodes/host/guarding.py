@@ -8,8 +8,8 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
-from ...cce_engine.errors import CCEError
-from ...cce_engine.guidance import Guard, GuardedRun, SafeLatentDiffusion, require_guard_acts
+from ...cce_engine.core.errors import CCEError
+from ...cce_engine.defences.defence import Guard, GuardedRun, SafeLatentDiffusion, require_guard_acts
 from ..sockets import plain
 
 GUARD = "cce_guard"

@@ -4,9 +4,9 @@ import psutil
 import torch
 from torch import Tensor
 
-from ...cce_engine.errors import CCEError
-from ...cce_engine.examples import Examples
-from ...cce_engine.pictures import resized
+from ...cce_engine.core.errors import CCEError
+from ...cce_engine.files.examples import Examples
+from ...cce_engine.files.pictures import resized
 from ..sockets import plain
 
 

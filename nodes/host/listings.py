@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from ...cce_engine import lab
-from ...cce_engine.host_folders import Listing, visible, weights_in
+from ...cce_engine.files.host_folders import Listing, visible, weights_in
 
 
 def roots(kind: str) -> list[Path]:

@@ -15,13 +15,13 @@ import comfy.supported_models
 import torch
 from torch import Tensor
 
-from ...cce_engine.errors import CCEError, some_of
-from ...cce_engine.models.architecture import LDM_UNET, LDM_VAE
-from ...cce_engine.models.checkpoint import Checkpoint
-from ...cce_engine.models.families import SD1, SD2, SDXL
-from ...cce_engine.models.ldm import to_ldm
-from ...cce_engine.models.stored_text import under
-from ...cce_engine.tensor_files import Weights
+from ...cce_engine.core.errors import CCEError, some_of
+from ...cce_engine.files.tensors import Weights
+from ...cce_engine.weights.architecture import LDM_UNET, LDM_VAE
+from ...cce_engine.weights.checkpoint import Checkpoint
+from ...cce_engine.weights.families import SD1, SD2, SDXL
+from ...cce_engine.weights.ldm import to_ldm
+from ...cce_engine.weights.stored_text import under
 
 SOURCE = "cce_source"  # the attachment that keeps a model's name and latent size on the wire
 HOST_FAMILIES = {comfy.supported_models.SD15: SD1, comfy.supported_models.SD20: SD2, comfy.supported_models.SDXL: SDXL}

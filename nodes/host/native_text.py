@@ -12,11 +12,11 @@ import folder_paths
 import torch
 from transformers import CLIPTextConfig
 
-from ...cce_engine.models.checkpoint import Checkpoint
-from ...cce_engine.models.families import SD1, SD2, SDXL, Encoder
-from ...cce_engine.models.stored_text import PROJECTION, under, with_idle_layer
-from ...cce_engine.models.vocabulary import Vocabulary, load_tokenizer
-from ...cce_engine.tensor_files import LazyTensor
+from ...cce_engine.files.tensors import LazyTensor
+from ...cce_engine.weights.checkpoint import Checkpoint
+from ...cce_engine.weights.families import SD1, SD2, SDXL, Encoder
+from ...cce_engine.weights.stored_text import PROJECTION, under, with_idle_layer
+from ...cce_engine.weights.vocabulary import Vocabulary, load_tokenizer
 from .native import fill
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ...cce_engine.errors import CCEError, some_of
-from ...cce_engine.models.checkpoint import Checkpoint
-from ...cce_engine.models.erasures import Erasure, read_erasure
-from ...cce_engine.progress import Progress
+from ...cce_engine.core.errors import CCEError, some_of
+from ...cce_engine.core.progress import Progress
+from ...cce_engine.weights.checkpoint import Checkpoint
+from ...cce_engine.weights.erasures import Erasure, read_erasure
 from .native import SOURCE
 from .wires import host_keys, wired_checkpoint
 

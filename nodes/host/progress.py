@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...cce_engine.progress import Progress, Reporter, Update
+from ...cce_engine.core.progress import Progress, Reporter, Update
 
 EVENT = "cce.progress"
 PREVIEW_SIDE = 512
@@ -14,7 +14,7 @@ def host_progress(previews: bool = True) -> Progress:
     from comfy_execution.utils import get_executing_context
     from server import PromptServer
 
-    from ...cce_engine.pictures import to_pil
+    from ...cce_engine.files.pictures import to_pil
 
     bars: dict[str, Any] = {}
     reporter, server = Reporter(), PromptServer.instance

@@ -5,7 +5,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from ...cce_engine.files import read_text
+from ...cce_engine.files.reading import read_text
 
 # In a sandbox, even a file that was tampered with runs no script. A header would not do: the host may replace it.
 PAGE = (

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ...cce_engine.files import OutputExistsError
-from ...cce_engine.host_folders import free_names
+from ...cce_engine.files.host_folders import free_names
+from ...cce_engine.files.outputs import OutputExistsError
 
 
 def save_as_new(folders: Sequence[Path], wanted: str, save: Callable[[Path], None]) -> str:

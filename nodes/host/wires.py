@@ -10,17 +10,17 @@ import comfy.model_sampling as sampling
 import torch
 from torch import Tensor
 
-from ...cce_engine.errors import CCEError
-from ...cce_engine.guidance import Guard
-from ...cce_engine.models.architecture import LDM_TEXTS, LDM_UNET, LDM_VAE, Architecture, derive_architecture
-from ...cce_engine.models.checkpoint import SD2_V_SAMPLE_SIZE, Checkpoint, weights_from_ldm
-from ...cce_engine.models.families import SD2, SDXL, require_supported, unsupported
-from ...cce_engine.models.ldm import ldm_names
-from ...cce_engine.models.model import Builder
-from ...cce_engine.models.schedule import Schedule
-from ...cce_engine.models.stored_text import PROJECTION
-from ...cce_engine.progress import Progress
-from ...cce_engine.tensor_files import LazyTensor, Weights
+from ...cce_engine.backbones.backbone import Builder
+from ...cce_engine.core.errors import CCEError
+from ...cce_engine.core.progress import Progress
+from ...cce_engine.defences.defence import Guard
+from ...cce_engine.files.tensors import LazyTensor, Weights
+from ...cce_engine.weights.architecture import LDM_TEXTS, LDM_UNET, LDM_VAE, Architecture, derive_architecture
+from ...cce_engine.weights.checkpoint import SD2_V_SAMPLE_SIZE, Checkpoint, weights_from_ldm
+from ...cce_engine.weights.families import SD2, SDXL, require_supported, unsupported
+from ...cce_engine.weights.ldm import ldm_names
+from ...cce_engine.weights.schedule import Schedule
+from ...cce_engine.weights.stored_text import PROJECTION
 from .guarding import GUARD
 from .native import HOST_FAMILIES, SOURCE
 

@@ -1,0 +1,223 @@
+"""A sweep's TOML plan, checked whole before any model loads, and laid out as cells."""
+
+import re
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...auditing.plan import Plan
+from ...core.choices import DTYPES, ERASURE_METHODS, GUARDS, MAX_RESOLUTION, WEIGHT_SETS
+from ...core.concepts import Concept
+from ...core.errors import CCEError, require_choice, require_range, suggestion
+from ...erasers.methods import Eraser
+from ...files.paths import PathLike, safe_name
+from ...files.pictures import list_pictures
+from ...files.prompt_lists import read_prompt_list
+from ...files.reading import read_text
+from ...lab import bundled
+from ...sampling.pipeline import PAPER_GUIDANCE, Sampling
+from ...weights.folders import is_hub_id
+from ..sources import resolve
+from .cells import Cell
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+PLANS = Path(__file__).parent / "plans"
+FORMAT_VERSION = 1
+MAX_BYTES = 1_000_000
+MAX_CELLS = 10_000
+CONTROL = "control"
+
+Keys = dict[str, type]
+AUDIT_KEYS: Keys = {"kind": str, "images": str, "negatives": str, "prompts": str, "judge": str, "judge_weights": str}
+AUDIT_KEYS |= {"clip": str, "count": int, "budget": float, "guidance": float}
+RUN_KEYS: Keys = {"seed": int, "sampling_steps": int, "resolution": int, "dtype": str, "weights": str}
+TUNING_KEYS: Keys = {
+    "steps": int,
+    "learning_rate": float,
+    "batch_size": int,
+    "pictures": int,
+    "replacement": str,
+    "preserve": list,
+}
+PLAN_KEYS: Keys = {
+    "format_version": int,
+    "title": str,
+    "model": str,
+    "methods": list,
+    "concepts": list,
+    "controls": list,
+}
+CONCEPT_KEYS: Keys = {"name": str, "published": dict, **AUDIT_KEYS}
+METHOD_KEYS: Keys = {"name": str, "method": str, "file": str, **TUNING_KEYS}
+CHOICES = {"dtype": DTYPES, "weights": WEIGHT_SETS}
+TYPE_NAMES = {str: "text in quotes", int: "a whole number", float: "a number", list: "a list", dict: "a table"}
+TRIAL: dict[str, Any] = {"count": 20, "budget": 0.001, "sampling_steps": 1, "resolution": 64}
+
+
+@dataclass(frozen=True)
+class SweepPlan:
+    title: str
+    model: str
+    cells: list[Cell]
+    published: dict[str, dict[str, Any]]  # by concept: the base's percentage, and [erased, inverted] for each method
+    is_trial: bool
+
+
+def read_plan(source: PathLike, model: PathLike | None = None, trial: bool = False) -> SweepPlan:
+    shipped = {path.stem: path for path in PLANS.glob("*.toml")}
+    path = shipped[source] if isinstance(source, str) and source in shipped else Path(source).expanduser()
+    try:
+        return _Reader(path.parent.absolute(), trial).plan(_parsed(path), path.stem, model)
+    except CCEError as error:
+        raise CCEError(f"In the plan {path.name}: {error}") from None
+
+
+def _parsed(path: Path) -> dict[str, Any]:
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise CCEError("The file is larger than 1 MB.")
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        hints = {"\\": "Write paths with / or in 'single quotes'.", "\u201c": 'Use straight quotes (").'}
+        raise CCEError(
+            " ".join([f"It is not valid TOML: {error}.", *(hint for sign, hint in hints.items() if sign in text)])
+        ) from None
+
+
+def _checked(table: Any, keys: Keys, where: str) -> dict[str, Any]:
+    """Keys in any letter case, with - or _; a bare text stands for a table with only that name."""
+    checked: dict[str, Any] = {}
+    for typed, value in (table if isinstance(table, dict) else {"name": table}).items():
+        key = re.sub(r"[ -]", "_", typed.strip().lower())
+        if key not in keys:
+            raise CCEError(f"Unknown key {typed!r} {where}.{suggestion(key, keys)}")
+        if key in checked:
+            raise CCEError(f"The key {key!r} stands twice {where}.")
+        if type(value) is not keys[key] and (type(value), keys[key]) != (int, float):
+            raise CCEError(f"The key {key!r} {where} must be {TYPE_NAMES[keys[key]]}, not {value!r}.")
+        checked[key] = value.strip().lower() if key in ("kind", "method", *CHOICES) else value
+    if "name" in keys and not checked.get("name", "").strip():
+        raise CCEError(f"The key 'name' is missing {where}.")
+    return checked
+
+
+def _only(table: dict[str, Any], keys: Keys) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if key in keys}
+
+
+@dataclass(frozen=True)
+class _Reader:
+    folder: Path  # what the plan's paths are relative to
+    is_trial: bool
+
+    def plan(self, content: dict[str, Any], stem: str, other_model: PathLike | None) -> SweepPlan:
+        top = _checked(content, PLAN_KEYS | AUDIT_KEYS | RUN_KEYS, "at the top")
+        if top.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+            raise CCEError(f"Its format_version, {top['format_version']}, needs a newer release of CCE.")
+        if missing := [key for key in ("model", "methods", "concepts") if not top.get(key)]:
+            raise CCEError(
+                f"The key {missing[0]!r} is missing or empty. Keys for the whole plan go above the first [[table]]."
+            )
+        if len(top["methods"]) * len(top["concepts"]) > MAX_CELLS:
+            raise CCEError(f"It has more than {MAX_CELLS:,} cells.")
+        model = self._source(str(other_model), Path.cwd()) if other_model else self._source(top["model"], self.folder)
+        common = _only(top, AUDIT_KEYS | RUN_KEYS) | {"model": model}
+        methods, concepts, controls = (
+            self._entries(top.get(key, []), keys, key)
+            for key, keys in (("methods", METHOD_KEYS), ("concepts", CONCEPT_KEYS), ("controls", CONCEPT_KEYS))
+        )
+        if self.is_trial:
+            concepts, controls = concepts[:1], []
+        audits = [self._audit(common, concept) for concept in concepts]
+        cells = [self._cell(audit, method) for audit in audits for method in methods]
+        cells += [Cell(CONTROL, self._audit(common, control)) for control in controls]
+        published = {
+            audit["concept"]: _published(concept, methods) for audit, concept in zip(audits, concepts, strict=True)
+        }
+        return SweepPlan(top.get("title", stem), model, cells, published, self.is_trial)
+
+    def _entries(self, entries: list[Any], keys: Keys, key: str) -> list[dict[str, Any]]:
+        checked = [_checked(entry, keys, f"in entry {number} of {key}") for number, entry in enumerate(entries, 1)]
+        names = Counter(safe_name(entry["name"]).casefold() for entry in checked) + Counter(
+            [CONTROL, "base"] * (key == "methods")
+        )
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise CCEError(f"Under {key}, the name {repeated[0]!r} is taken twice. Give each entry its own.")
+        return checked
+
+    def _source(self, text: str, folder: Path) -> str:
+        """A path made absolute; bundled names and Hub ids stay as they are."""
+        path = folder / Path(text.replace("\\", "/")).expanduser()
+        if bundled(text) or (is_hub_id(text) and not path.parent.exists()):
+            return text
+        if not path.exists():
+            raise CCEError(f"{text!r} does not exist in {folder}.")
+        return str(path)
+
+    def _audit(self, common: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
+        audit = common | _only(entry, AUDIT_KEYS) | (TRIAL if self.is_trial else {})
+        concept = Concept(entry["name"], audit.get("kind", "object"))
+        for key in ("images", "negatives", "prompts", "judge_weights", "judge", "clip"):
+            if key in audit and (key not in ("judge", "clip") or (self.folder / audit[key]).is_dir()):
+                audit[key] = self._source(audit[key], self.folder)
+        for key in {"images", "negatives"} & audit.keys():
+            list_pictures(resolve(audit[key]))
+        for key in CHOICES.keys() & audit.keys():
+            require_choice(key, audit[key], CHOICES[key])
+        require_range("The resolution", audit.get("resolution", MAX_RESOLUTION), 16, MAX_RESOLUTION)
+        listed = read_prompt_list(Path(audit["prompts"])) if "prompts" in audit else None
+        Plan(
+            concept, prompts=listed, **{key: audit[key] for key in ("count", "budget", "seed", "judge") if key in audit}
+        )
+        Sampling(audit.get("sampling_steps", 1), audit.get("guidance", PAPER_GUIDANCE))
+        return audit | {"concept": concept.name, "kind": concept.kind}
+
+    def _cell(self, audit: dict[str, Any], entry: dict[str, Any]) -> Cell:
+        name, tuning = entry["name"].strip(), _only(entry, TUNING_KEYS)
+        method = entry.get("method", name.lower())
+        if "file" in entry or method in GUARDS:
+            if extra := [*tuning, *(["method"] if {"file", "method"} <= entry.keys() else [])]:
+                raise CCEError(f"The key {extra[0]!r} has no effect on {name!r}, which is a file or a guard.")
+            if "file" not in entry:
+                return Cell(name, audit | {"guard": method})
+            return Cell(
+                name,
+                audit | {"erased": self._source(entry["file"].replace("{concept}", audit["concept"]), self.folder)},
+            )
+        require_choice("method", method, ("esd", *ERASURE_METHODS, *GUARDS))
+        if method == "esd":  # as in the paper's Appendix A.1
+            method = "esd-x" if audit["kind"] == "style" else "esd-u"
+        if not all(isinstance(prompt, str) for prompt in tuning.get("preserve", [])):
+            raise CCEError(f"The key 'preserve' of {name!r} must list texts.")
+        eraser = Eraser(method, **tuning)
+        tuning |= eraser.smallest() if self.is_trial else {}
+        shared = _only(audit, RUN_KEYS | {"model": str, "concept": str, "kind": str})
+        return Cell(name, audit, shared | tuning | {"method": method})
+
+
+def _published(concept: dict[str, Any], methods: list[dict[str, Any]]) -> dict[str, Any]:
+    names = {method["name"].strip().lower(): method["name"].strip() for method in methods} | {"base": "base"}
+    figures = {}
+    for key, value in concept.get("published", {}).items():
+        numbers = [value] * 2 if key.lower() == "base" else value
+        if key.lower() not in names:
+            raise CCEError(
+                f"Unknown key {key!r} in the published figures of {concept['name']!r}.{suggestion(key, names)}"
+            )
+        if (
+            not isinstance(numbers, list)
+            or len(numbers) != 2
+            or not all(type(n) in (int, float) and 0 <= n <= 100 for n in numbers)
+        ):
+            raise CCEError(
+                f"The published figure {key!r} must be a percentage for base, and [erased, inverted] for a method."
+            )
+        figures[names[key.lower()]] = value
+    return figures

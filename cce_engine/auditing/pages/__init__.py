@@ -1,0 +1,15 @@
+"""The HTML pages. Each is one file that loads nothing, and whatever a user typed is escaped."""
+
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from ...core.progress import duration
+
+_PAGES = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
+_PAGES.filters |= {"percent": "{:.0%}".format, "thousands": "{:,}".format, "duration": duration}
+
+
+def render(page: str, **values: Any) -> str:
+    return _PAGES.get_template(page).render(**values)

@@ -1,0 +1,1 @@
+"""Models in memory: prompts to conditioning, and noisy latents to predictions."""

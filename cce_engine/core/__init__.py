@@ -1,0 +1,1 @@
+"""Errors, progress and the small types that every layer shares."""

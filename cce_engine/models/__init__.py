@@ -1,1 +1,0 @@
-"""Reading checkpoints and erasures, and turning them into networks that run."""

@@ -1,0 +1,1 @@
+"""Checkpoints, the layouts of erasures, and the names of weights."""

@@ -1,0 +1,180 @@
+"""A whole model, described but not yet in memory. Files, folders and hosts' wires all become one of these."""
+
+import logging
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.choices import WEIGHT_SETS
+from ..core.errors import CCEError, require_choice, some_of
+from ..core.progress import Progress, Update, silent
+from ..files.paths import PathLike
+from ..files.reading import read_json
+from ..files.tensors import LazyTensor, Weights, read_tensor_file, write_tensor_file
+from .architecture import LDM_TEXT, LDM_UNET, LDM_VAE, NETWORKS, TOKEN_TABLE, Architecture, derive_architecture
+from .families import SD2, require_supported
+from .folders import display_name, locate, read_pipeline, require_supported_pipeline
+from .ldm import as_linear, ema_name, ldm_names, ldm_tensors, to_ldm
+from .prediction import predicts_v
+from .schedule import SD_SCHEDULE, Schedule
+from .stored_text import as_stored
+from .vocabulary import CLIP_VOCABULARY_SIZE, Vocabulary, clip_tokenizer, load_tokenizer
+
+SD2_V_SAMPLE_SIZE = 96
+PARTS = ("unet", "text_encoder", "vae", "tokenizer", "scheduler")
+log = logging.getLogger("cce")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    architecture: Architecture
+    weights: Weights
+    tokenizer: Any
+    schedule: Schedule
+    added_words: dict[str, Tensor] = field(default_factory=dict)  # tokens beyond the vocabulary, each [1, width]
+    other_weights: Weights = field(default_factory=dict)  # of a file's EMA and plain UNets, the one not in use
+
+    def __post_init__(self) -> None:
+        shapes = self.architecture.shapes
+        if missing := [name for name in shapes if name not in self.weights]:
+            raise CCEError(f"{self.name} lacks weights that its architecture needs: {some_of(missing)}.")
+        if unknown := [name for name in self.weights if name not in shapes]:
+            raise CCEError(f"{self.name} has weights that its architecture has no place for: {some_of(unknown)}.")
+        require_shapes(self.name, self.weights, shapes)
+
+
+def require_shapes(source: str, weights: Weights, shapes: dict[str, tuple[int, ...]]) -> None:
+    for name, tensor in weights.items():
+        if tensor.shape != shapes[name]:
+            raise CCEError(
+                f"In {source}, {name} has shape {list(tensor.shape)}, but the model needs {list(shapes[name])}."
+            )
+
+
+def open_checkpoint(source: PathLike, weights: str = "auto", tokenizer: Any = None) -> Checkpoint:
+    """`source` is a diffusers folder, a Hub id or a single file. A host may lend CLIP's `tokenizer`."""
+    require_choice("set of weights", weights, WEIGHT_SETS)
+    path, name = locate(source), display_name(source)
+    return _from_folder(path, name) if path.is_dir() else _from_single_file(path, weights, tokenizer)
+
+
+def _from_folder(folder: Path, name: str) -> Checkpoint:
+    require_supported_pipeline(folder, name)
+    weights = read_pipeline(folder).tensors
+    require_supported(name, weights)
+    is_xl = any(key.startswith("unet.add_embedding.") for key in weights)
+    parts = PARTS + ("text_encoder_2", "tokenizer_2") * is_xl
+    if missing := [part for part in parts if not (folder / part).is_dir()]:
+        raise CCEError(f"{folder} is not a whole diffusers pipeline: it has no {some_of(missing, 5)} folder.")
+    configs = {network: read_json(folder / network / "config.json") for network in NETWORKS if network in parts}
+    if configs["unet"]["block_out_channels"][0] == 320 and (configs["unet"].get("sample_size") or 0) < 64:
+        configs["unet"]["sample_size"] = 64  # early conversions of SD 1.x say 32; diffusers corrects them too
+    tokenizer, *others = (load_tokenizer(folder / part) for part in parts if part.startswith("tokenizer"))
+    weights, added_words = split_added_words(weights, tokenizer)
+    configs["text_encoder"]["vocab_size"] = weights[TOKEN_TABLE].shape[0] if TOKEN_TABLE in weights else 1
+    schedule = Schedule.from_config(read_json(folder / "scheduler" / "scheduler_config.json"))
+    architecture = Architecture(**configs, padding=[each.pad_token_id for each in (tokenizer, *others)])  # type: ignore[arg-type]
+    if unusual := architecture.unusual_settings():
+        raise CCEError(f"{name}'s UNet is not Stable Diffusion's own kind: it has {some_of(unusual)}.")
+    return Checkpoint(name, architecture, weights, tokenizer, schedule, added_words)
+
+
+def split_added_words(weights: Weights, tokenizer: Any) -> tuple[Weights, dict[str, Tensor]]:
+    """Takes added tokens out of the token table, so that the table keeps the size that every host expects."""
+    size = tokenizer.vocab_size
+    added = {token: index for token, index in tokenizer.get_added_vocab().items() if index >= size}
+    if not added or TOKEN_TABLE not in weights:
+        return weights, {}
+    if any(name.startswith("text_encoder_2.") for name in weights):
+        raise CCEError(f"The SDXL pipeline has added tokens ({some_of(added)}), which CCE reads for SD 1 and 2 only.")
+    table = weights[TOKEN_TABLE]
+    if max(added.values()) >= table.shape[0]:
+        raise CCEError(f"The tokenizer has added tokens ({some_of(added)}) that the text encoder has no rows for.")
+    words = {token: table.read()[index : index + 1].float().clone() for token, index in added.items()}
+    return weights | {TOKEN_TABLE: LazyTensor((size, table.shape[1]), lambda: table.read()[:size])}, words
+
+
+def architecture_of(name: str, ldm: Weights) -> Architecture:
+    require_supported(name, ldm)
+    parts = {"UNet": LDM_UNET, "text encoder": LDM_TEXT, "VAE": LDM_VAE}
+    if missing := [part for part, prefix in parts.items() if not any(key.startswith(prefix) for key in ldm)]:
+        raise CCEError(
+            f"{name} is not a whole checkpoint: it has no {' or '.join(missing)} under the usual names. "
+            "If it is an erasure, give it as the erasure, together with the model that it was made from."
+        )
+    try:
+        return derive_architecture(ldm)
+    except KeyError as error:
+        raise CCEError(f"{name} lacks a weight that Stable Diffusion needs: {error.args[0]}.") from None
+
+
+def weights_from_ldm(name: str, ldm: Weights, architecture: Architecture) -> Weights:
+    names = ldm_names(architecture)
+    known = set(names.values())
+    if unknown := [key for key in ldm if key.startswith(LDM_UNET) and key not in known]:
+        raise CCEError(f"{name} has weights that {architecture.family.name} has no place for: {some_of(unknown)}.")
+    return {ours: as_linear(ldm[key], architecture.shapes[ours]) for ours, key in names.items() if key in ldm}
+
+
+def _from_single_file(path: Path, choice: str, tokenizer: Any) -> Checkpoint:
+    file = read_tensor_file(path)
+    ldm, record = ldm_tensors(file.tensors), file.record()
+    derived = architecture_of(file.name, ldm)
+    is_v = predicts_v(path, file, ldm, derived.family)
+    if is_v and derived.family == SD2:
+        derived.unet["sample_size"] = SD2_V_SAMPLE_SIZE
+    architecture = Architecture(**record["architecture"]) if "architecture" in record else derived
+    weights = weights_from_ldm(file.name, ldm, architecture)
+    other = {ours: ldm[ema_name(key)] for ours, key in ldm_names(architecture).items() if ema_name(key) in ldm}
+    if other and choice == "ema":
+        weights, other = weights | other, {name: weights[name] for name in other}
+    elif other and choice == "auto":
+        log.warning("%s has EMA and plain weights. Using the plain ones, as the hosts do; see --weights.", file.name)
+    if "tokenizer" in record:
+        tokenizer = Vocabulary(**record["tokenizer"]).tokenizer()
+    elif architecture.text_encoder["vocab_size"] < CLIP_VOCABULARY_SIZE:
+        raise CCEError(f"{file.name} has a vocabulary of its own but no tokenizer. Use its diffusers folder.")
+    markers = {
+        "prediction_type": "v_prediction" if is_v else "epsilon",
+        "rescale_betas_zero_snr": "ztsnr" in ldm,
+    }
+    schedule = Schedule.from_config(SD_SCHEDULE | markers)
+    if "schedule" in record:
+        schedule = replace(schedule, alphas=torch.tensor(record["schedule"]["alphas"]))
+    return Checkpoint(file.name, architecture, weights, tokenizer or clip_tokenizer(), schedule, {}, other)
+
+
+def save_single_file(
+    checkpoint: Checkpoint,
+    path: Path,
+    dtype: torch.dtype | None,
+    record: dict[str, Any],
+    overwrite: bool,
+    progress: Progress = silent,
+) -> None:
+    """Under LDM names. The header holds what weights cannot tell, so that CCE reads any model back exactly."""
+    architecture = checkpoint.architecture
+    lazy = as_stored(to_ldm(checkpoint.weights, architecture), architecture.family)
+    tensors = {}
+    for name, weight in lazy.items():
+        tensors[name] = (tensor := weight.read()).to(dtype or tensor.dtype, copy=True)
+        progress(Update("Merging", len(tensors), len(lazy)))
+    if checkpoint.schedule.predicts_v:
+        tensors["v_pred"] = torch.zeros(0)
+    if checkpoint.schedule.alphas[-1] < 1e-6:
+        tensors["ztsnr"] = torch.zeros(0)
+    configs = {network: getattr(architecture, network) for network in architecture.networks}
+    record = record | {
+        "architecture": {
+            network: {k: v for k, v in config.items() if k[0] != "_"} for network, config in configs.items()
+        }
+        | {"padding": architecture.padding},
+        "schedule": {"alphas": checkpoint.schedule.alphas.tolist()},
+    }
+    if checkpoint.tokenizer.vocab_size != CLIP_VOCABULARY_SIZE:
+        record["tokenizer"] = asdict(Vocabulary.of(checkpoint.tokenizer))
+    write_tensor_file(path, tensors, "checkpoint", record, overwrite)
