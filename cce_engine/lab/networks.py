@@ -144,9 +144,9 @@ def _unet(shape: str, text_width: int) -> Any:
 
 def _save_text_encoder(encoder: Any, folder: Path) -> None:
     """Under transformers 4's key names, which transformers 5 reads too. The other way round, nothing would match."""
-    encoder.half().save_pretrained(folder)
+    encoder.float().save_pretrained(folder)  # transformers 5 loads the config's dtype, and diffusers the rest in fp32
     tensors = {
         key if key.startswith(("text_model.", "text_projection.")) else f"text_model.{key}": value
-        for key, value in encoder.state_dict().items()
+        for key, value in encoder.half().state_dict().items()
     }
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
