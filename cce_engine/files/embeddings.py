@@ -29,7 +29,8 @@ class Embedding:
         return self.vectors.tensor_split([self.first_width] if self.first_width else [], 1)
 
     def save(self, path: Path, overwrite: bool = False) -> None:
-        keys, word = (SDXL_KEYS, {"word": {"token": self.token}}) if self.first_width else ([self.token], {})
+        keys = SDXL_KEYS if self.first_width else [self.token]
+        word = {"word": {"token": self.token}} if self.first_width else {}
         tensors = {key: part.clone() for key, part in zip(keys, self.parts, strict=True)}
         write_tensor_file(path, tensors, "embedding", self.record | word, overwrite)
 
@@ -71,7 +72,7 @@ def load_embedding(path: Path) -> Embedding:
         found = "a LoRA" if any("lora" in name for name in file.tensors) else f"{len(file.tensors):,} other tensors"
         raise CCEError(f"{path} is not an embedding: it holds {found}.")
     keys = [WEB_UI_KEY] if WEB_UI_KEY in file.tensors else sorted(file.tensors, reverse=True)  # clip_l comes first
-    parts, record = [file.tensors[key].read().float() for key in keys], file.record()
+    parts = [file.tensors[key].read().float() for key in keys]
     if not all(part.ndim and part.numel() and part.isfinite().all() for part in parts):
         raise CCEError(f"The embedding {path} is empty or holds values that are not finite.")
     parts = [part.reshape(-1, part.shape[-1]) for part in parts]
@@ -80,6 +81,7 @@ def load_embedding(path: Path) -> Embedding:
             f"The embedding {path} has {len(parts[0])} vectors for one encoder and {len(parts[1])} for the other."
         )
     is_unnamed = keys[0] in (WEB_UI_KEY, "emb_params", "clip_l", "clip_g", "clip_h", "")
+    record = file.record()
     word = record.pop("word", None)
     token = (isinstance(word, dict) and word.get("token")) or (token_for(path.stem) if is_unnamed else keys[0])
     return Embedding(str(token), torch.cat(parts, 1), record, parts[0].shape[1] if parts[1:] else None)

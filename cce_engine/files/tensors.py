@@ -5,11 +5,12 @@ import os
 import pickle
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,13 +26,8 @@ TRUST_VARIABLE = "CCE_TRUST_PICKLE"
 # Pages of a mapped file count as memory until it is unmapped, so it is mapped anew after this many bytes.
 REMAP_BYTES = 1 << 28
 MAX_NESTING = 6
-# Training bookkeeping that sits beside the weights in Lightning checkpoints.
-BOOKKEEPING = (
-    "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint",
-    "numpy.core.multiarray.scalar",
-    "numpy._core.multiarray.scalar",
-    "numpy.dtype",
-)
+ZERO_TAIL_BYTES = 1024  # fewer zeros than this at a file's end can be a sparse or padded matrix's own
+VALUE_BYTES = 8  # the most that one value takes; the last of them can be zero in any file
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +102,35 @@ def read_tensor_file(path: Path) -> TensorFile:
         raise CCEError(f"{path} is a Git LFS pointer, not the file itself: fetch it with `git lfs pull`.")
     if start.lstrip().startswith(b"<"):
         raise CCEError(f"{path} is a web page, not a file of weights: the download went wrong.")
-    raise CCEError(f"{path} is " + ("neither a safetensors nor a PyTorch file." if start else "empty."))
+    raise CCEError(f"{path} is neither a safetensors nor a PyTorch file." if start else f"{path} is empty.")
+
+
+def _require_written_to_end(path: Path, sound_lengths: Iterable[int]) -> None:
+    """A downloader that reserves a file's space leaves zeros from wherever it stopped. Tensors that really are zero
+    make a run that starts where one of them does, and so has one of the `sound_lengths`.
+    """
+    zeros = 0
+    with path.open("rb") as file:
+        for end in range(path.stat().st_size, 0, -(1 << 16)):
+            start = file.seek(max(0, end - (1 << 16)))
+            written = len(file.read(end - start).rstrip(b"\0"))
+            zeros += end - start - written
+            if written:
+                break
+    if zeros >= ZERO_TAIL_BYTES and not any(0 <= zeros - length < VALUE_BYTES for length in sound_lengths):
+        raise CCEError(f"{path} ends in {zeros:,} bytes of zeros, as an unfinished download does. Fetch it again.")
+
+
+def _sound_tail_lengths(path: Path) -> Iterator[int]:
+    """The bytes from each tensor's start to a safetensors file's end, back to a norm's weight, which is never zero."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        size = path.stat().st_size - file.tell()
+    starts = [(entry["data_offsets"][0], name) for name, entry in header.items() if name != "__metadata__"]
+    for start, name in sorted(starts, reverse=True):
+        if re.search(r"norm\d?\.weight$", name):
+            return
+        yield size - start
 
 
 class _MappedFile:
@@ -117,10 +141,12 @@ class _MappedFile:
 
     def read(self, name: str) -> Tensor:
         if self._get is None or self._bytes_read > REMAP_BYTES:
-            self._get, self._bytes_read = self._open_file(), 0
+            self._get = self._open_file()
+            self._bytes_read = 0
         tensor = self._get(name)
-        self._bytes_read += tensor.numel() * tensor.element_size()
-        return tensor
+        self._bytes_read += tensor.nbytes
+        is_fp8 = tensor.is_floating_point() and tensor.element_size() == 1
+        return tensor.half() if is_fp8 else tensor  # fp16 holds it exactly, and torch has few operations on fp8
 
     def lazy(self, shapes: Mapping[str, Any]) -> Weights:
         return {name: LazyTensor(tuple(shape), partial(self.read, name)) for name, shape in shapes.items()}
@@ -134,12 +160,15 @@ def _read_safetensors(path: Path) -> TensorFile:
             raise CCEError(f"{path} is truncated or damaged ({first_line(error)}).") from None
 
     file = open_file()
+    _require_written_to_end(path, _sound_tail_lengths(path))
     shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
     tensors = _MappedFile(lambda: open_file().get_tensor).lazy(shapes)
     return TensorFile(path.name, "safetensors", tensors, file.metadata() or {})
 
 
 def _read_pickle(path: Path, mappable: bool) -> TensorFile:
+    if mappable and _is_plain_zip(path):
+        raise CCEError(f"{path} is a .zip archive, not a file of weights. Unpack it, and give what it holds.")
     if torch.__version__ < "2.10" and os.environ.get(TRUST_VARIABLE) != "1":  # a TorchVersion compares as a version
         raise CCEError(
             f"{path} is a pickle file, and torch {torch.__version__} cannot open those safely (CVE-2025-32434, "
@@ -148,10 +177,19 @@ def _read_pickle(path: Path, mappable: bool) -> TensorFile:
     tensors = _unpickle(path, mappable)
     if not tensors:
         raise CCEError(f"{path} holds no named tensors.")
-    if not mappable:
+    if not mappable:  # the newer container ends in an index, so torch notices when its end is missing
+        _require_written_to_end(path, (tensor.nbytes for tensor in tensors.values() if not tensor.any()))
         return TensorFile(path.name, "pickle", {name: LazyTensor.of(tensor) for name, tensor in tensors.items()})
     mapped = _MappedFile(lambda: _unpickle(path, mappable).__getitem__)
     return TensorFile(path.name, "pickle", mapped.lazy({name: tensor.shape for name, tensor in tensors.items()}))
+
+
+def _is_plain_zip(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return not any(name.endswith("/data.pkl") for name in archive.namelist())
+    except zipfile.BadZipFile:
+        return False
 
 
 class _Inert:
@@ -162,22 +200,53 @@ class _Inert:
     def __setstate__(self, state: object) -> None: ...
 
 
-def _bookkeeping_allowed() -> AbstractContextManager[Any]:
+class _Parameters(dict[str, Tensor]):
+    """Takes the place of the ParameterDict in the web UI's early embeddings."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.update(state["_parameters"])
+
+
+STAND_INS: dict[str, type] = {
+    "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint": _Inert,
+    "numpy.core.multiarray.scalar": _Inert,
+    "numpy._core.multiarray.scalar": _Inert,
+    "numpy.dtype": _Inert,
+    "torch.nn.modules.container.ParameterDict": _Parameters,
+}
+
+
+class _ListedOnly(pickle.Unpickler):
+    """Before torch 2.6, `weights_only` takes no stand-ins. This allows what it allows, and the stand-ins."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = torch._weights_only_unpickler._get_allowed_globals() | STAND_INS
+        allowed |= {"_codecs.encode": _Inert, "__builtin__.set": set}  # later releases allow these two
+        if f"{module}.{name}" not in allowed:
+            raise pickle.UnpicklingError(f"Unsupported class {module}.{name}")
+        return allowed[f"{module}.{name}"]
+
+
+def _load(path: Path, mappable: bool) -> object:
+    # Hosts replace torch.load with their own; this is the original.
+    load = partial(torch.serialization.load, str(path), map_location="cpu", mmap=mappable)
     if torch.__version__ < "2.6":
-        return nullcontext()
-    return torch.serialization.safe_globals([(_Inert, name) for name in BOOKKEEPING])
+        listed_only = SimpleNamespace(
+            __name__="pickle", Unpickler=_ListedOnly, load=lambda file, **options: _ListedOnly(file, **options).load()
+        )
+        return load(weights_only=False, pickle_module=listed_only)
+    with torch.serialization.safe_globals([(stand_in, name) for name, stand_in in STAND_INS.items()]):
+        return load(weights_only=True)
 
 
 def _unpickle(path: Path, mappable: bool) -> dict[str, Tensor]:
     try:
-        with _bookkeeping_allowed(), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            # Hosts replace torch.load with their own; this is the original.
-            content = torch.serialization.load(str(path), map_location="cpu", weights_only=True, mmap=mappable)
+            content = _load(path, mappable)
     except Exception as error:  # a damaged pickle can raise anything
-        if isinstance(error, pickle.UnpicklingError) and (
-            wanted := re.search(r"(?:GLOBAL|Unsupported class) (\S+)", str(error))
-        ):
+        wanted = re.search(r"(?:GLOBAL|Unsupported class) (\S+)", str(error))
+        if wanted and isinstance(error, pickle.UnpicklingError):
             raise CCEError(f"{path} holds more than weights: opening it would call {wanted[1]}.") from None
         raise CCEError(f"{path} is truncated or damaged, or not a file of weights.") from error
     return dict(_flattened(content, "", 0))
