@@ -9,6 +9,12 @@ from .paths import safe_name
 
 Listing = dict[str, Path]
 FOLDER_MARKS = ("model_index.json", "config.json", "eraser_weights.pt", "unet", "text_encoder")
+LORA_FILES = (
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "pytorch_lora_weights.safetensors",
+    "pytorch_lora_weights.bin",
+)
 NOT_WEIGHTS = (".txt", ".md", ".json", ".yaml", ".png", ".jpg", ".jpeg", ".webp")
 
 
@@ -32,7 +38,9 @@ def weights_in(roots: Sequence[Path], prefix: str = "") -> Listing:
     found: Listing = {}
     for root in roots:
         for path in _weights_under(root):
-            found.setdefault(prefix + path.relative_to(root).as_posix(), path)
+            # The folder takes the place of PEFT's or diffusers' file, and hides no other LoRA that is kept in it.
+            entry = path.parent if path.name in LORA_FILES and path.parent != root else path
+            found.setdefault(prefix + entry.relative_to(root).as_posix(), entry)
     return found
 
 

@@ -58,8 +58,8 @@ def require_shapes(source: str, weights: Weights, shapes: dict[str, tuple[int, .
 def open_checkpoint(source: PathLike, weights: str = "auto", tokenizer: Any = None) -> Checkpoint:
     """`source` is a diffusers folder, a Hub id or a single file. A host may lend CLIP's `tokenizer`."""
     require_choice("set of weights", weights, WEIGHT_SETS)
-    path, name = locate(source), display_name(source)
-    return _from_folder(path, name) if path.is_dir() else _from_single_file(path, weights, tokenizer)
+    path = locate(source)
+    return _from_folder(path, display_name(source)) if path.is_dir() else _from_single_file(path, weights, tokenizer)
 
 
 def _from_folder(folder: Path, name: str) -> Checkpoint:
@@ -67,7 +67,7 @@ def _from_folder(folder: Path, name: str) -> Checkpoint:
     weights = read_pipeline(folder).tensors
     require_supported(name, weights)
     is_xl = any(key.startswith("unet.add_embedding.") for key in weights)
-    parts = PARTS + ("text_encoder_2", "tokenizer_2") * is_xl
+    parts = (*PARTS, "text_encoder_2", "tokenizer_2") if is_xl else PARTS
     if missing := [part for part in parts if not (folder / part).is_dir()]:
         raise CCEError(f"{folder} is not a whole diffusers pipeline: it has no {some_of(missing, 5)} folder.")
     configs = {network: read_json(folder / network / "config.json") for network in NETWORKS if network in parts}
@@ -122,7 +122,8 @@ def weights_from_ldm(name: str, ldm: Weights, architecture: Architecture) -> Wei
 
 def _from_single_file(path: Path, choice: str, tokenizer: Any) -> Checkpoint:
     file = read_tensor_file(path)
-    ldm, record = ldm_tensors(file.tensors), file.record()
+    ldm = ldm_tensors(file.tensors)
+    record = file.record()
     derived = architecture_of(file.name, ldm)
     is_v = predicts_v(path, file, ldm, derived.family)
     if is_v and derived.family == SD2:
@@ -161,7 +162,8 @@ def save_single_file(
     lazy = as_stored(to_ldm(checkpoint.weights, architecture), architecture.family)
     tensors = {}
     for name, weight in lazy.items():
-        tensors[name] = (tensor := weight.read()).to(dtype or tensor.dtype, copy=True)
+        tensor = weight.read()
+        tensors[name] = tensor.to(dtype or tensor.dtype, copy=True)
         progress(Update("Merging", len(tensors), len(lazy)))
     if checkpoint.schedule.predicts_v:
         tensors["v_pred"] = torch.zeros(0)

@@ -1,6 +1,7 @@
 """The ways in which erasures are published, each mapped onto the engine's weight names."""
 
 import re
+from dataclasses import replace
 
 import torch
 
@@ -10,13 +11,16 @@ from ..files.tensors import LazyTensor, TensorFile, Weights
 from .architecture import LDM_TEXT, LDM_UNET, LDM_VAE, TOKEN_TABLE
 from .checkpoint import Checkpoint, require_shapes
 from .families import require_family
+from .folders import LORA_CONFIG
 from .ldm import LDM_EMA, as_linear, ema_name, ldm_names, ldm_tensors
-from .lora import is_lora, merge_lora
+from .lora import adapter_kind, is_lora, merge_lora
 
-# What whole checkpoints carry beside their networks: the noise schedule, counters, markers and unused CLIP heads.
+# What whole checkpoints carry beside their networks: the noise schedule, counters, markers, unused CLIP heads,
+# and the words of a Textual Inversion or DreamBooth trainer, which no host reads.
 NOT_WEIGHTS = re.compile(
     r"(\w*(alphas|betas|posterior)\w*|logvar|v_pred|ztsnr|model_ema\.(decay|num_updates)|(model_sampling|denoiser)\..*"
-    r"|.*(position_ids|attn_mask)|.*\.(logit_scale|text_projection(\.weight)?)|(first_stage_model\.)?loss\..*)"
+    r"|.*(position_ids|attn_mask)|.*\.(logit_scale|text_projection(\.weight)?)|(first_stage_model\.)?loss\..*"
+    r"|embedding_manager\..*)"
 )
 TEXT_KEY = re.compile(
     r"text_encoder(_2)?\.|text_model\.|cond_stage_model\.|conditioner\.|embeddings?\.(token|position)_embedding\.|encoder\.layers\.|final_layer_norm"
@@ -37,8 +41,8 @@ def unmergeable(file: TensorFile) -> str | None:
 
 def describe_layout(file: TensorFile) -> str:
     tensors = ldm_tensors(file.tensors)
-    if is_lora(tensors):
-        return f"LoRA, {file.container}"
+    if kind := adapter_kind(tensors):
+        return f"{kind}, {file.container}"
     spelling = "CompVis" if any(name.startswith((LDM_UNET, LDM_TEXT, LDM_VAE)) for name in tensors) else "diffusers"
     return f"{' + '.join(sorted(parts_of(file))) or 'no'} weights, {spelling} names, {file.container}"
 
@@ -67,8 +71,8 @@ def replacements(file: TensorFile, base: Checkpoint) -> tuple[Weights, Weights]:
         raise CCEError(f"{file.name} is an embedding, not an erasure.")
     tensors = ldm_tensors(file.tensors)
     require_family(file.name, tensors, base.architecture.family)
-    if is_lora(tensors):
-        return merge_lora(file.name, tensors, base), {}
+    if is_lora(tensors) or LORA_CONFIG in file.metadata:
+        return merge_lora(replace(file, tensors=tensors), base), {}
     rows = tensors.pop("embed", None)
     if not base.architecture.vae:
         tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith((LDM_VAE, "vae."))}
@@ -78,7 +82,8 @@ def replacements(file: TensorFile, base: Checkpoint) -> tuple[Weights, Weights]:
     plain: Weights = {}
     ema: Weights = {}
     for key in (key for key in tensors if key in spellings):
-        name, found = spellings[key], ema if key.startswith(LDM_EMA) else plain
+        name = spellings[key]
+        found = ema if key.startswith(LDM_EMA) else plain
         tensor = as_linear(tensors[key], base.weights[name].shape)
         if name in found and not torch.equal(found[name].read(), tensor.read()):
             raise CCEError(f"{file.name} holds two different values for {name}.")

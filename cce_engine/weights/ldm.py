@@ -8,6 +8,8 @@ from .architecture import LDM_TEXTS, LDM_UNET, LDM_VAE, Architecture
 from .stored_text import in_one_spelling
 
 LDM_EMA = "model_ema."
+COMPILED = "_orig_mod."  # what torch.compile puts before a network's keys
+TRAINING_STATE = re.compile(r"optim|(lr_)?scheduler|scaler|(global_)?step$|epoch$|loss$")
 UNET_ENDS = {
     "time_embedding.linear_1": "time_embed.0",
     "time_embedding.linear_2": "time_embed.2",
@@ -71,7 +73,8 @@ def _unet_layer(layer: str, architecture: Architecture) -> str:
     found = re.fullmatch(r"(down|mid|up)_blocks?\.(?:(\d+)\.)?(\w+)\.(\d+)\.(.+)", layer)
     if not found:
         return UNET_ENDS.get(layer, layer)
-    side, level, part, index, rest = found[1], int(found[2] or 0), found[3], int(found[4]), found[5]
+    side, part, rest = found.group(1, 3, 5)
+    level, index = int(found[2] or 0), int(found[4])
     stride = architecture.unet.get("layers_per_block", 2) + 1
     slot = int(part == "attentions")
     if part == "resnets":
@@ -105,8 +108,12 @@ def to_ldm(weights: Mapping[str, LazyTensor], architecture: Architecture) -> Wei
 
 def ldm_tensors(tensors: Weights) -> Weights:
     """A checkpoint's weights without the training state around them, the text encoders' under one spelling."""
+    tensors = {name.replace(COMPILED, ""): tensor for name, tensor in tensors.items()}
     for wrapper in ("state_dict.", "model_state_dict."):
         if any(name.startswith(wrapper) for name in tensors):
             kept = (name for name in tensors if name.startswith(wrapper) or name == "embed")
             tensors = {name.removeprefix(wrapper): tensors[name] for name in kept}
+    if not any(name.startswith(LDM_UNET) for name in tensors):  # otherwise "model." is part of the names themselves
+        kept = (name for name in tensors if not TRAINING_STATE.match(name))
+        tensors = {name.removeprefix("model."): tensors[name] for name in kept}
     return in_one_spelling({name.removeprefix("module."): tensor for name, tensor in tensors.items()})
