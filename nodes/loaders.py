@@ -15,6 +15,7 @@ from .sockets import Inputs, Node, menu, real, shown, whole, wire
 
 NO_ERASURE = "none"
 ERASURE_HELP = "From models/erasures, or a checkpoint, LoRA or diffusers folder. Any published layout works."
+STRENGTH_HELP = "How much of the edit to apply. 1: as its authors released it. Below 0: reversed. 0 is refused."
 
 
 class CCELoadErasedCheckpoint(Node):
@@ -43,16 +44,23 @@ class CCELoadErasedCheckpoint(Node):
         from .host.embeddings import checked
         from .host.native import native_model, native_vae
         from .host.native_text import host_tokenizer, native_clip
+        from .host.patching import record_erasure
 
         checkpoint = open_checkpoint(find(listings.models(), model), weights, host_tokenizer())
-        checkpoint, summary, bars = replace(checkpoint, name=model), "No erasure: the model is loaded as it is.", []
+        checkpoint = replace(checkpoint, name=model)
+        edit = None
         if erasure != NO_ERASURE:
-            edit = read_erasure(find(listings.erasures(), erasure), checkpoint, weights, host_progress())
-            checkpoint, summary, bars = edit.applied_to(checkpoint), edit.summary(), _changed_layers(edit)
+            path = find(listings.erasures(), erasure)
+            edit = read_erasure(path, checkpoint, weights, host_progress())
+            checkpoint = edit.applied_to(checkpoint)
+        summary = edit.summary() if edit else "No erasure: the model is loaded as it is."
         if checkpoint.added_words:
             summary += " ComfyUI's prompts cannot use added tokens."
-        wires = native_model(checkpoint), checked(native_clip(checkpoint)), native_vae(checkpoint)
-        return shown(summary, *wires, summary, bars=bars)
+        loaded = native_model(checkpoint)
+        if edit:
+            record_erasure(loaded, path, edit)
+        wires = loaded, checked(native_clip(checkpoint)), native_vae(checkpoint)
+        return shown(summary, *wires, summary, bars=_changed_layers(edit) if edit else [])
 
 
 def _changed_layers(erasure: Any) -> list[dict[str, Any]]:
@@ -76,9 +84,7 @@ class CCEApplyErasure(Node):
                 "erasure": menu(listings.erasures(), ERASURE_HELP),
             },
             "optional": {
-                "strength": real(
-                    1.0, 0.01, 10.0, 0.01, "How much of the edit to apply. 1: as its authors released it."
-                ),
+                "strength": real(1.0, -10.0, 10.0, 0.01, STRENGTH_HELP),
                 "weights": sockets.WEIGHTS,
             },
         }

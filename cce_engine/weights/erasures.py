@@ -7,46 +7,57 @@ from typing import Any
 from torch import Tensor
 
 from ..core.choices import WEIGHT_SETS
-from ..core.errors import CCEError, require_choice
+from ..core.errors import CCEError, require_choice, require_range
 from ..core.progress import Progress, silent
 from ..files.paths import PathLike
-from ..files.tensors import Weights
-from .changes import Change, changes_between, group_of, summarise
+from ..files.tensors import LazyTensor, Weights
+from .changes import Change, changes_between, group_of, summarise, without_fp8_copies
 from .checkpoint import Checkpoint, split_added_words
 from .fingerprint import fingerprint_of
 from .folders import display_name, is_pipeline, locate, read_weights
 from .layouts import describe_layout, replacements
+from .lora import is_lora, records_scale
 from .vocabulary import load_tokenizer
 
 # The cosine between two sets' differences from the base above which one set has followed the other.
 FOLLOWS = 0.2
+MAX_STRENGTH = 10
 
 
 @dataclass(frozen=True)
 class Erasure:
     name: str
     layout: str
-    weights: Weights  # only those that differ from the base's
+    weights: Weights  # those that replace the base's
     changes: list[Change]
     notes: list[str] = field(default_factory=list)
     added_words: dict[str, Tensor] = field(default_factory=dict)
     record: dict[str, Any] = field(default_factory=dict)
     tally: dict[str, tuple[int, int]] = field(default_factory=dict)  # for each kind of layer: tensors changed, of all
+    is_from_other_base: bool = False  # its header has another model's fingerprint
+    strength: float = 1.0
 
     def summary(self) -> str:
-        return " ".join([f"{self.name} ({self.layout}): {summarise(self.changes)}.", *self.notes])
+        strength = "" if self.strength == 1 else f" at strength {self.strength:g}"
+        return " ".join([f"{self.name} ({self.layout}){strength}: {summarise(self.changes)}.", *self.notes])
+
+    def scaled(self, base: Checkpoint, strength: float) -> "Erasure":
+        """W + strength (W' - W), worked out as each tensor is read."""
+        require_strength(strength)
+        if strength == 1:
+            return self
+        weights = {name: _between(base.weights[name], new, strength) for name, new in self.weights.items()}
+        size = abs(strength)
+        changes = [Change(change.name, change.relative * size, change.largest * size) for change in self.changes]
+        return replace(self, weights=weights, changes=changes, strength=self.strength * strength)
 
     def require_effect(self, base: Checkpoint) -> None:
         if all(change.group == "VAE" for change in self.changes):
-            raise CCEError(
-                " ".join(
-                    [
-                        f"{self.name} changes no tensor of {base.name}'s UNet or text encoder beyond rounding.",
-                        "It is not an erasure of this model, or the model is already the erased one.",
-                        *self.notes,
-                    ]
-                )
+            message = (
+                f"{self.name} changes no tensor of {base.name}'s UNet or text encoder beyond rounding. "
+                "It is not an erasure of this model, or the model is already the erased one."
             )
+            raise CCEError(" ".join([message, *self.notes]))
 
     def applied_to(self, base: Checkpoint) -> Checkpoint:
         self.require_effect(base)
@@ -59,11 +70,22 @@ class Erasure:
         )
 
 
+def require_strength(strength: float) -> None:
+    require_range("The strength", strength, -MAX_STRENGTH, MAX_STRENGTH)
+    if strength == 0:
+        raise CCEError("The strength must not be 0, which would leave the model unerased.")
+
+
+def _between(old: LazyTensor, new: LazyTensor, strength: float) -> LazyTensor:
+    return LazyTensor(old.shape, lambda: old.read().float().lerp(new.read().float(), strength))
+
+
 def read_erasure(source: PathLike, base: Checkpoint, weights: str = "auto", progress: Progress = silent) -> Erasure:
     """Any published layout. `weights` picks the EMA or the plain set where a file has both."""
     require_choice("set of weights", weights, WEIGHT_SETS)
     path = locate(source)
-    file, notes = replace(read_weights(path), name=display_name(source)), []
+    file = replace(read_weights(path), name=display_name(source))
+    notes = []
     added_words: dict[str, Tensor] = {}
     if is_pipeline(path) and (path / "tokenizer").is_dir():
         tensors, added_words = split_added_words(file.tensors, load_tokenizer(path / "tokenizer"))
@@ -78,15 +100,31 @@ def read_erasure(source: PathLike, base: Checkpoint, weights: str = "auto", prog
         changes = changes_between(base.weights, found, progress)
         if base.other_weights and not _edited(base, found, changes):  # a copy of the base's other set is no edit
             changes = [change for change in changes if not change.name.startswith("unet.")]
-    made_from = file.record().get("model_fingerprint")
-    if made_from and made_from != fingerprint_of(base):
+    kept = {change.name: found[change.name] for change in changes}
+    if is_lora(file.tensors):  # it holds differences, so none of it is rounding
+        kept = found
+        if not records_scale(file):
+            notes.append("It records no alpha, so its scale is 1, as in diffusers.")
+    else:
+        edited = without_fp8_copies(base.weights, kept)
+        changes = [change for change in changes if change.name in edited]
+        if rounded := len(kept) - len(edited):  # too coarse to pass over, so they still replace the base's
+            notes.append(f"Tensors that differ only by rounding to fp8 ({rounded}) are taken as stored.")
+    record = file.record()
+    made_from = record.get("model_fingerprint")
+    is_from_other_base = bool(made_from) and made_from != fingerprint_of(base)
+    if is_from_other_base:
         notes.append(f"It was made from another model than this one (fingerprint {made_from}).")
-    changed = {change.name: found[change.name] for change in changes}
-    counts, totals = (Counter(map(group_of, names)) for names in (changed, base.weights))
-    tally = {
-        group: (counts[group], total) for group, total in sorted(totals.items(), key=lambda pair: -counts[pair[0]])
-    }
-    return Erasure(file.name, describe_layout(file), changed, changes, notes, added_words, file.record(), tally)
+    tally = _tally(base, changes)
+    return Erasure(
+        file.name, describe_layout(file), kept, changes, notes, added_words, record, tally, is_from_other_base
+    )
+
+
+def _tally(base: Checkpoint, changes: list[Change]) -> dict[str, tuple[int, int]]:
+    changed = Counter(change.group for change in changes)
+    totals = Counter(map(group_of, base.weights))
+    return {group: (changed[group], totals[group]) for group in sorted(totals, key=lambda group: -changed[group])}
 
 
 def _choose_set(
@@ -100,11 +138,8 @@ def _choose_set(
     if choice == "auto":
         edited = {name: _edited(base, sets[name], changes[name]) for name in sets}
         if not any(edited.values()):
-            return (
-                plain,
-                [c for c in changes["plain"] if c.name not in ema],
-                "Neither its EMA nor its plain UNet was edited.",
-            )
+            outside_unet = [change for change in changes["plain"] if change.name not in ema]
+            return plain, outside_unet, "Neither its EMA nor its plain UNet was edited."
         choice, reason = _by_evidence(source, base, sets, edited)
     label = "EMA" if choice == "ema" else "plain"
     return sets[choice], changes[choice], f"It has EMA and plain weights; using the {label} ones, {reason}."
@@ -113,8 +148,11 @@ def _choose_set(
 def _edited(base: Checkpoint, found: Weights, changes: list[Change]) -> list[str]:
     """The UNet tensors that equal neither of the base's own sets."""
     differing = {change.name: found[change.name] for change in changes if change.name.startswith("unet.")}
+    differing = without_fp8_copies(base.weights, differing)
     if base.other_weights:
-        return [change.name for change in changes_between(base.weights | base.other_weights, differing)]
+        other = base.weights | base.other_weights
+        differing = {change.name: found[change.name] for change in changes_between(other, differing)}
+        differing = without_fp8_copies(other, differing)
     return list(differing)
 
 
@@ -126,10 +164,7 @@ def _by_evidence(
     if len(counts) == 1:
         return next(iter(counts)), "the only ones that were edited"
     if counts["plain"] < counts["ema"] and not _ema_follows(base, sets, edited["plain"]):
-        return (
-            "plain",
-            f"which differ from the base in {counts['plain']} tensors where the others do in {counts['ema']}",
-        )
+        return "plain", f"which differ from the base in {counts['plain']} tensors, against {counts['ema']}"
     if counts["ema"] < counts["plain"] or _ema_follows(base, sets, edited["plain"]):
         return "ema", "because both were edited, and a fine-tune that keeps an EMA is sampled from it"
     raise CCEError(

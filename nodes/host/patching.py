@@ -8,46 +8,65 @@ from torch import Tensor
 from ...cce_engine.core.errors import CCEError, some_of
 from ...cce_engine.core.progress import Progress
 from ...cce_engine.weights.checkpoint import Checkpoint
-from ...cce_engine.weights.erasures import Erasure, read_erasure
+from ...cce_engine.weights.erasures import Erasure, read_erasure, require_strength
 from .native import SOURCE
 from .wires import host_keys, wired_checkpoint
 
-APPLIED = "cce_erasures"
+APPLIED = "cce_erasures"  # the attachment that keeps each erasure's path and facts on the wire
+
+
+def applied_erasures(model: Any) -> list[dict[str, Any]]:
+    """What our nodes merged or patched into this MODEL, in order. `changed` counts tensors."""
+    return [dict(facts) for _, facts in model.get_attachment(APPLIED) or ()]
+
+
+def record_erasure(model: Any, path: Path, erasure: Erasure) -> None:
+    applied = model.get_attachment(APPLIED) or ()
+    if any(path == earlier for earlier, _ in applied):
+        raise CCEError(f"{path.name} is already applied to this model.")
+    facts = {
+        "summary": erasure.summary(),
+        "changed": len(erasure.changes),
+        "strength": erasure.strength,
+        "is_from_other_base": erasure.is_from_other_base,
+    }
+    model.set_attachments(APPLIED, (*applied, (path, facts)))
 
 
 def apply_erasure(
     model: Any, clip: Any, path: Path, strength: float, weights: str, progress: Progress
 ) -> tuple[Any, Any, Erasure]:
-    applied = model.get_attachment(APPLIED) or ()
-    if path in applied:
-        raise CCEError(f"{path.name} is already applied to this model.")
+    require_strength(strength)
     # The edit is the difference from the unpatched weights, so it adds to LoRAs in whichever order they are wired.
     base = wired_checkpoint(model, clip, None, patched=False)
-    erasure = read_erasure(path, base, weights, progress)
+    erasure = read_erasure(path, base, weights, progress).scaled(base, strength)
     name = erasure.applied_to(base).name
-    model, clip, keys = model.clone(), clip.clone(), host_keys(base.architecture)
+    keys = host_keys(base.architecture)
+    model, clip = model.clone(), clip.clone()
+    record_erasure(model, path, erasure)
     for patcher, network in ((model, "unet"), (clip.patcher, "text_encoder")):
         patches = {}
         for ours in (ours for ours in erasure.weights if ours.startswith(network)):
-            key, erased = keys[ours], erasure.weights[ours].read()
-            if strength == 1 and key not in patcher.patches:
+            key = keys[ours]
+            erased = erasure.weights[ours].read()
+            if key not in patcher.patches:
                 patches[key] = ("set", (erased.clone(),))  # exact, where adding a difference back would round
             else:
                 patches[key] = ("diff", (erased.float() - base.weights[ours].read(),))
-        _add(patcher, patches, strength)
-    model.set_attachments(APPLIED, (*applied, path))
+        _add(patcher, patches)
     return _named(model, name), clip, erasure
 
 
 def with_unet_weights(model: Any, wired: Checkpoint, tensors: dict[str, Tensor], name: str) -> Any:
     """For weights that were trained from the wire's own, and so hold its earlier patches already."""
-    model, keys = model.clone(), host_keys(wired.architecture)
-    _add(model, {keys[f"unet.{key}"]: ("set", (tensor,)) for key, tensor in tensors.items()}, 1.0)
+    model = model.clone()
+    keys = host_keys(wired.architecture)
+    _add(model, {keys[f"unet.{key}"]: ("set", (tensor,)) for key, tensor in tensors.items()})
     return _named(model, f"{wired.name} + {name}")
 
 
-def _add(patcher: Any, patches: dict[str, Any], strength: float) -> None:
-    if missed := sorted(patches.keys() - set(patcher.add_patches(patches, strength))):
+def _add(patcher: Any, patches: dict[str, Any]) -> None:
+    if missed := sorted(patches.keys() - set(patcher.add_patches(patches))):
         raise CCEError(f"ComfyUI did not take the erasure's patches for {some_of(missed)}.")
 
 
