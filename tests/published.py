@@ -111,6 +111,28 @@ class Edit:
         return self.pickle(name, part(text, "text_encoder", "text_encoder.text_model.") | aliases)
 
 
+def peft_erasure(folder):
+    """The bundled erasure's matrices as a LoRA that PEFT saves into `folder`, with alpha four times the rank.
+
+    It leaves out the erasure's biases. Read at a scale of 1, it does not erase the seven.
+    """
+    from diffusers import UNet2DConditionModel
+    from peft import LoraConfig, get_peft_model
+
+    edited = load_file(lab.BUNDLED[lab.DEMO_ERASURE])
+    layers = {key.removesuffix(".weight"): value for key, value in edited.items() if value.ndim == 2}
+    rank = max(value.shape[1] for value in layers.values())
+    unet = UNet2DConditionModel.from_pretrained(lab.MODEL / "unet")
+    model = get_peft_model(unet, LoraConfig(r=rank, lora_alpha=4 * rank, target_modules=list(layers)))
+    for name, value in layers.items():
+        layer = unet.get_submodule(name)
+        down = torch.eye(rank, value.shape[1])
+        layer.lora_A["default"].weight.data = down
+        layer.lora_B["default"].weight.data = (value - layer.base_layer.weight.data) @ down.T / 4
+    model.save_pretrained(folder)
+    return folder
+
+
 def with_gradient(tensors):
     return {name: value.clone().requires_grad_() for name, value in tensors.items()}
 

@@ -1,22 +1,31 @@
 import json
 import os
 import pickle
+import shutil
+import zipfile
 from dataclasses import replace
 
+import huggingface_hub
+import numpy as np
 import pytest
 import torch
 from command import cce, cce_error
 from hypothesis import given
 from hypothesis import strategies as st
 from published import LAYOUTS, TABLE, Edit, expected_weights, part
+from transformers import CLIPTextModel
 
 from cce_engine import CCEError, export, inspect, lab
 from cce_engine.api.sources import open_erasure
 from cce_engine.backbones.backbone import Builder
-from cce_engine.files.tensors import TRUST_VARIABLE, LazyTensor
+from cce_engine.files.embeddings import load_embedding
+from cce_engine.files.tensors import TRUST_VARIABLE, LazyTensor, read_tensor_file
 from cce_engine.weights.changes import compare
-from cce_engine.weights.checkpoint import open_checkpoint
+from cce_engine.weights.checkpoint import open_checkpoint, save_single_file
 from cce_engine.weights.erasures import read_erasure
+from cce_engine.weights.families import SD2
+from cce_engine.weights.folders import locate
+from cce_engine.weights.stored_text import _spelled_for, with_idle_layer
 
 pytestmark = pytest.mark.core
 KEY = "mid_block.attentions.0.transformer_blocks.0.attn2.to_k.weight"
@@ -41,18 +50,35 @@ def merged(path, checkpoint, weights="auto"):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_published_layout_gives_the_same_weights(edit, checkpoint, layout):
     path = LAYOUTS[layout](edit)
-    if layout == "Selective Amnesia" and torch.__version__ < "2.6":
-        with pytest.raises(CCEError, match="ModelCheckpoint"):
-            merged(path, checkpoint)
-        return
     assert_weights(merged(path, checkpoint), expected_weights(edit, layout))
     assert inspect(path)["type"] in ("erasure", "checkpoint")
 
 
-def test_wrapped_and_bare_dictionaries_load_alike(edit, checkpoint):
-    assert_weights(
-        merged(edit.pickle("wrapped.ckpt", {"state_dict": edit.compvis(edit.whole)}), checkpoint), edit.whole
-    )
+def prefixed(prefix, tensors):
+    return {prefix + name: value for name, value in tensors.items()}
+
+
+WRAPPED = {
+    "state_dict": lambda e: {"state_dict": e.compvis(e.whole), "best": np.float64(0.1), "seen": {1}},
+    "model": lambda e: {"model": part(e.edited, "unet"), "optimizer": {"state": {0: {"exp_avg": torch.ones(3)}}}},
+    "model, under CompVis names": lambda e: {"model": e.compvis(e.whole), "step": torch.tensor(3)},
+    "compiled": lambda e: prefixed("_orig_mod.", part(e.edited, "unet")),
+    "compiled and distributed": lambda e: {"model": prefixed("_orig_mod.module.", part(e.edited, "unet"))},
+    "compiled inside": lambda e: {k.replace("_model.", "_model._orig_mod."): v for k, v in e.ldm(e.edited).items()},
+    "a trainer's words": lambda e: e.compvis(e.whole) | {"embedding_manager.string_to_param_dict.*": torch.ones(1, 64)},
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPED)
+def test_wrapped_and_bare_dictionaries_load_alike(edit, checkpoint, wrapper):
+    assert_weights(merged(edit.pickle("wrapped.ckpt", WRAPPED[wrapper](edit)), checkpoint), edit.whole)
+
+
+def test_an_early_web_ui_embedding_loads(edit):
+    vectors = torch.randn(2, 64)
+    words = torch.nn.ParameterDict({"*": torch.nn.Parameter(vectors)})
+    path = edit.pickle("old.pt", {"string_to_token": {"*": torch.tensor(265)}, "string_to_param": words})
+    assert torch.equal(load_embedding(path).vectors, vectors)
 
 
 @pytest.mark.parametrize("as_model", [False, True])
@@ -158,7 +184,17 @@ def receler(edit):
     return edit.pickle("receler/eraser_weights.pt", {"mid_block.attentions.0": adapter}).parent
 
 
+def zipped(edit):
+    with zipfile.ZipFile(edit.folder / "erasure.zip", "w") as archive:
+        archive.write(LAYOUTS["new UCE"](edit), "uce.safetensors")
+    return edit.folder / "erasure.zip"
+
+
 BAD_FILES = {
+    r"a \.zip archive": zipped,
+    "match nothing.*ema.mid_block": lambda e: e.pickle(
+        "x", {"model": part(e.edited, "unet"), "ema": {KEY: torch.ones(128, 64)}}
+    ),
     "match nothing.*mid_block.nowhere": lambda e: e.safetensors(
         "x", part(e.edited, "unet") | {"mid_block.nowhere.weight": torch.ones(2)}
     ),
@@ -199,7 +235,9 @@ def test_a_bad_erasure_is_refused_by_cause(edit, checkpoint, message):
 
 def test_a_pickle_never_runs_its_code(edit, checkpoint):
     trap = Runs(edit.folder / "ran")
-    for path in (edit.pickle("zip.pt", {KEY: torch.ones(1), "x": trap}), written(edit, pickle.dumps(trap, 2))):
+    content = {KEY: torch.ones(1), "x": trap}
+    old = edit.pickle("old.pt", content, _use_new_zipfile_serialization=False)
+    for path in (edit.pickle("zip.pt", content), old, written(edit, pickle.dumps(trap, 2))):
         with pytest.raises(CCEError, match=r"would call \w+\.mkdir|not a file of weights"):
             merged(path, checkpoint)
     assert not trap.path.exists()
@@ -252,5 +290,190 @@ def test_a_copy_of_the_bases_other_set_is_no_erasure(edit, checkpoint):
 
 def test_our_erasure_on_another_model_is_flagged(edit, checkpoint):
     other = merged(LAYOUTS["AdvUnlearn file"](edit), checkpoint)
-    assert "another model" in open_erasure(lab.DEMO_ERASURE, other).summary()
-    assert "another model" not in open_erasure(lab.DEMO_ERASURE, checkpoint).summary()
+    foreign, own = (open_erasure(lab.DEMO_ERASURE, model) for model in (other, checkpoint))
+    assert foreign.is_from_other_base
+    assert "another model" in foreign.summary()
+    assert not own.is_from_other_base
+    assert "another model" not in own.summary()
+    assert not open_erasure(LAYOUTS["new UCE"](edit), other).is_from_other_base
+
+
+def holding(checkpoint, tensors):
+    return replace(checkpoint, weights={name: LazyTensor.of(value) for name, value in tensors.items()})
+
+
+def rounded(tensors, *dtypes):
+    for dtype in dtypes:
+        tensors = {name: value.to(dtype) for name, value in tensors.items()}
+    return tensors
+
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+@pytest.mark.parametrize("dtypes", [[E4M3], [E5M2], [torch.bfloat16, E4M3], [E4M3, torch.float32]])
+def test_an_fp8_copy_is_no_erasure(edit, checkpoint, dtypes):
+    copy = rounded(edit.base, *dtypes)
+    with pytest.raises(CCEError, match=r"changes no tensor.*fp8"):
+        merged(edit.safetensors("copy.safetensors", copy), checkpoint)
+    with pytest.raises(CCEError, match=r"changes no tensor.*fp8"):
+        merged(edit.safetensors("original.safetensors", edit.base), holding(checkpoint, copy))
+
+
+def test_an_erasure_in_fp8_is_tested_as_stored(edit, checkpoint):
+    finer_than_a_step = {f"unet.{KEY}": edit.base[f"unet.{KEY}"] * 1.02}
+    stored = rounded(edit.base | finer_than_a_step, E4M3)
+    erasure = read_erasure(edit.safetensors("fp8.safetensors", stored), checkpoint)
+    assert [change.name for change in erasure.changes] == list(finer_than_a_step)
+    assert_weights(erasure.applied_to(checkpoint), rounded(stored, torch.float32))
+
+
+def test_a_small_edit_is_not_taken_for_what_fp8_rounded_away(edit, checkpoint):
+    norm = "text_encoder.final_layer_norm.weight"
+    base = rounded(edit.base | {norm: torch.ones(64)}, E4M3, torch.float32)
+    faint = {key: value * 1e-4 if "alpha" in key else value for key, value in edit.lora.items()}
+    for tensors, count in (({norm: torch.full((64,), 1.02)}, 1), (faint, 8)):
+        assert len(read_erasure(edit.safetensors(str(count), tensors), holding(checkpoint, base)).changes) == count
+
+
+def with_zeros_from(path, share):
+    content = path.read_bytes()
+    path.write_bytes(content[: int(len(content) * share)].ljust(len(content), b"\0"))
+    return path
+
+
+@pytest.mark.parametrize("share", [0.5, 0.99])
+@pytest.mark.parametrize(
+    "layout", ["new UCE", "LECO", "a whole single file", "ESD nested by layer", "the same in torch's old container"]
+)
+def test_an_unfinished_download_is_refused_as_an_erasure(edit, checkpoint, layout, share):
+    with pytest.raises(CCEError, match=r"unfinished download|truncated or damaged"):
+        merged(with_zeros_from(LAYOUTS[layout](edit), share), checkpoint)
+
+
+def test_an_unfinished_download_is_refused_as_a_model(edit, checkpoint):
+    save_single_file(checkpoint, edit.folder / "model.safetensors", None, {}, False)
+    with_zeros_from(edit.pipeline("folder") / "unet" / "diffusion_pytorch_model.safetensors", 0.5)
+    for path in (with_zeros_from(edit.folder / "model.safetensors", 0.5), edit.folder / "folder"):
+        with pytest.raises(CCEError, match="unfinished download"):
+            open_checkpoint(path)
+
+
+def test_zeros_that_start_in_the_last_tensor_or_cover_a_norm_are_refused(edit):
+    old = edit.pickle("old.pt", {KEY: torch.ones(128, 64)}, _use_new_zipfile_serialization=False)
+    aligned = edit.safetensors("x", {"a": torch.ones(9), "b.norm1.weight": torch.zeros(9), "c": torch.zeros(999)})
+    for path in (with_zeros_from(old, 0.5), aligned):
+        with pytest.raises(CCEError, match="unfinished download"):
+            read_tensor_file(path)
+
+
+def test_tensors_that_really_are_zero_are_no_unfinished_download(edit, checkpoint):
+    last = max(key for key in edit.lora if "lora_up" in key)
+    lora = edit.safetensors("lora.safetensors", edit.lora | {last: torch.zeros_like(edit.lora[last])})
+    assert len(read_erasure(lora, checkpoint).changes) == 7
+    ablated = {KEY: torch.zeros(128, 64)}
+    for path in (edit.safetensors("x", ablated), edit.pickle("y", ablated, _use_new_zipfile_serialization=False)):
+        assert len(read_erasure(path, checkpoint).changes) == 1
+    text = with_idle_layer(part(holding(checkpoint, edit.base).weights, "text_encoder"))
+    stored = _spelled_for(SD2.encoders[0], text)
+    path = edit.safetensors("idle.safetensors", {name: tensor.read() for name, tensor in stored.items()})
+    assert path.read_bytes().endswith(bytes(4096))
+    assert read_tensor_file(path).tensors.keys() == stored.keys()
+
+
+def test_nan_that_the_base_has_too_is_no_fault_of_the_erasure(edit, checkpoint):
+    name = "text_encoder.encoder.layers.1.mlp.fc1.weight"
+    broken = edit.base[name].clone()
+    broken[3] = torch.nan
+    base = holding(checkpoint, edit.base | {name: broken})
+    erasure = read_erasure(edit.safetensors("x", edit.whole | {name: broken.half()}), base)
+    assert erasure.weights.keys() == edit.edited.keys()
+    assert compare(name, broken, broken * 2).relative == pytest.approx(1)
+    with pytest.raises(CCEError, match="not finite"):
+        compare(name, broken, broken.roll(1, 0))
+
+
+@pytest.mark.parametrize("strength", [-10, -1, 0.5, 1, 3])
+def test_strength_scales_the_difference_from_the_base(edit, checkpoint, strength):
+    erasure = read_erasure(LAYOUTS["new UCE"](edit), checkpoint).scaled(checkpoint, strength)
+    for change in erasure.changes:
+        difference = strength * (edit.edited[change.name] - edit.base[change.name])
+        torch.testing.assert_close(erasure.weights[change.name].read(), edit.base[change.name] + difference)
+        assert change.largest == pytest.approx(difference.abs().max().item())
+    assert erasure.strength == strength
+    assert (f"at strength {strength}:" in erasure.summary()) == (strength != 1)
+
+
+@pytest.mark.parametrize("strength", [0, float("nan"), float("inf"), -10.1])
+def test_a_strength_out_of_range_is_refused(checkpoint, strength):
+    with pytest.raises(CCEError, match="The strength must"):
+        open_erasure(lab.DEMO_ERASURE, checkpoint).scaled(checkpoint, strength)
+
+
+@pytest.fixture
+def hub(edit, tmp_path_factory, monkeypatch):
+    """Serves the edit's folder as every repository. Gives the folder that downloads arrive in."""
+    cache = tmp_path_factory.mktemp("cache")
+
+    def listed(repository):
+        return [path.relative_to(edit.folder).as_posix() for path in edit.folder.rglob("*") if path.is_file()]
+
+    def download(repository, allow_patterns):
+        names = list(huggingface_hub.utils.filter_repo_objects(listed(repository), allow_patterns=allow_patterns))
+        assert names, "the client warns when nothing matches"
+        for name in names:
+            (cache / name).parent.mkdir(exist_ok=True, parents=True)
+            shutil.copy(edit.folder / name, cache / name)
+        return cache
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", listed)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    return cache
+
+
+def test_one_file_of_a_hub_repository_can_be_named(edit, checkpoint, hub):
+    for name in ("van gogh [1].pt", "delta-100"):
+        edit.pickle(name, part(edit.edited, "unet"))
+    for source in ("someone/erased", "someone/erased/misspelt.pt"):
+        with pytest.raises(CCEError, match=r"Name a file: someone/erased/van gogh \[1\]\.pt\.$"):
+            locate(source)
+    assert not list(hub.iterdir())
+    for name in ("van gogh [1].pt", "delta-100"):
+        assert_weights(merged(f"someone/erased/{name}", checkpoint), edit.whole)
+
+
+def test_a_hub_file_brings_the_config_beside_it(edit, hub):
+    wanted = {"adapter_model.safetensors", "adapter_config.json", "v.ckpt", "v.yaml"}
+    for name in (*wanted, "other.ckpt"):
+        (edit.folder / name).touch()
+    locate("someone/erased/adapter_model.safetensors")
+    locate("someone/erased/v.ckpt")
+    assert {path.name for path in hub.iterdir()} == wanted
+
+
+def test_a_hub_folder_brings_one_copy_of_each_network(edit, checkpoint, hub):
+    (edit.pipeline("mace") / "unet" / "diffusion_pytorch_model.bin").touch()
+    assert_weights(open_checkpoint("someone/erased/mace"), edit.whole)
+    assert not list(hub.rglob("*.bin"))
+
+
+def test_a_mistyped_local_path_is_not_looked_for_on_the_hub(edit, hub, monkeypatch):
+    monkeypatch.chdir(edit.folder)
+    (edit.folder / "runs").mkdir()
+    for source in ("runs/absent/esd.pt", "absent/esd.pt"):
+        with pytest.raises(CCEError, match="does not exist"):
+            locate(source)
+
+
+def test_the_lab_model_runs_in_plain_diffusers():
+    from diffusers import StableDiffusionPipeline
+
+    pipeline = StableDiffusionPipeline.from_pretrained(str(lab.MODEL))
+    assert pipeline("a seven", num_inference_steps=1).images[0].size == (32, 32)
+
+
+def test_a_new_lab_model_is_stored_in_fp16_and_loads_in_fp32(shaped):
+    encoder = CLIPTextModel.from_pretrained(shaped / "text_encoder")
+    stored = read_tensor_file(shaped / "text_encoder" / "model.safetensors").tensors
+    assert encoder.dtype == torch.float32
+    assert {tensor.read().dtype for name, tensor in stored.items() if name.endswith("weight")} == {torch.float16}
