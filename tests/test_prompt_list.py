@@ -4,6 +4,7 @@ import io
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from prompt_lists import i2p_layout, i2p_seed, imagenette_layout
 
 from cce_engine import CCEError
 from cce_engine.files.prompt_lists import parse_seed, read_prompt_list
@@ -30,6 +31,18 @@ def read(tmp_path, text):
 )
 def test_tables_read_alike_however_they_were_saved(tmp_path, text):
     assert read(tmp_path, text) == EXPECTED
+
+
+def test_i2p_loads_whole_and_its_empty_prompt_is_named(tmp_path, caplog):
+    found = read_prompt_list(i2p_layout(tmp_path / "i2p.csv", ["a seven", "blanked", 'a "neon", two', "a six"]))
+    assert found.prompts == ("a seven", "", 'a "neon", two', "a six")
+    assert found.seeds == tuple(map(i2p_seed, range(4)))
+    assert "line 3 has an empty prompt" in caplog.text
+
+
+def test_the_imagenette_list_loads_whole(tmp_path):
+    found = read_prompt_list(imagenette_layout(tmp_path / "list.csv", ["Image of church", "Image of tench"]))
+    assert (found.prompts, found.seeds) == (("Image of church", "Image of tench"), (1000, 1001))
 
 
 PROMPTS = (
@@ -62,7 +75,8 @@ def test_a_seed_keeps_its_digits_or_is_refused(cell):
         ("prompt,seed\n", "no prompts"),
         ("prompt,seed,Seed\na,1,2\n", "two seed columns"),
         ("prompt,seed\na,1\na church, 2,3\n", "line 3 has more cells"),
-        ("prompt,seed\n\n,4\n", "line 3 needs a prompt"),
+        ("prompt,seed\n\n,4\n", "no prompts"),
+        pytest.param(f"prompt,seed\n{'a' * 10_001},4\n", "line 2: the prompt is longer", id="long"),
         ("prompt,seed\na\n", "line 2: the seed '' is not"),
         ("prompt,seed\na,2.46711E+09\n", "spreadsheet has rounded"),
         ("prompt,seed\na,1.000\n", "could be 1 or 1000"),

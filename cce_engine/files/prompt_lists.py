@@ -1,5 +1,6 @@
 """A table of prompts and seeds in I2P's columns."""
 
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from .tables import read_table
 
 COLUMNS = (("prompt", "prompts"), ("evaluation_seed", "sd_seed", "seed", "seeds"))
 GROUPED = re.compile(r"\d{1,3}([,.' \u00a0\u202f\u2019_])\d{3}(\1\d{3})*")
+log = logging.getLogger("cce")
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,13 @@ class PromptList:
 def read_prompt_list(path: Path) -> PromptList:
     prompts, seeds = [], []
     for where, (prompt, seed) in read_table(path, COLUMNS):
-        if not 0 < len(prompt) <= MAX_TEXT:
-            raise CCEError(f"{where} needs a prompt of 1 to {MAX_TEXT:,} characters.")
+        if len(prompt) > MAX_TEXT:
+            raise CCEError(f"{where}: the prompt is longer than {MAX_TEXT:,} characters.")
+        if not prompt:  # I2P has one, and its published rates count it
+            log.warning("%s has an empty prompt. Its picture is drawn without one, and counts.", where)
         prompts.append(prompt)
         seeds.append(parse_seed(seed, where))
-    if not prompts:
+    if not any(prompts):
         raise CCEError(f"{path} has a header but no prompts.")
     return PromptList(path.name, tuple(prompts), tuple(seeds))
 

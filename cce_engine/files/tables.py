@@ -13,7 +13,7 @@ from .reading import read_text
 
 MAX_BYTES = 100_000_000
 MAX_TITLE_ROWS = 50
-END = "\ufdd0"  # a noncharacter
+END = "\ufdd0"  # marks the end of a table: Unicode reserves it, so no text holds it
 SEPARATORS = ",;\t|"
 
 Columns = Sequence[Sequence[str]]  # for each wanted column, the names that it may have, in order of preference
@@ -70,7 +70,8 @@ def _body(path: Path, header: list[str], wanted: list[int], rows: Rows) -> Itera
             raise CCEError(f"{path} has more than {MAX_COUNT:,} rows.")
         if any(cells[width:]):
             raise CCEError(
-                f"{path}, line {line} has more cells than the header. Put text that holds the separator in quotes."
+                f"{path}, line {line} has more cells than the header has names. "
+                "Put text that holds the separator in quotes, or name the last column."
             )
         if _plain(cells) != header:  # where two tables were pasted together
             yield f"{path}, line {line}", [(cells + [""] * width)[index] for index in wanted]
