@@ -90,6 +90,28 @@ def test_a_folder_as_people_have_it(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("picture", "side_file"),
+    [
+        ("pic.jpg", "pic-masklabel.png"),
+        ("pic.jpg", "pic-condlabel.png"),
+        ("pic.jpg", "deleted-masklabel.png"),
+        ("pic.jpg", "Pic_Mask.PNG"),
+        ("pic.jpg", "pic.jpg.mask.png"),
+        ("pic.jpg", "pic_mask001.png"),
+        ("pic.jpg", "pic-depth.png"),
+        ("0.src.jpg", "0.mask.png"),
+    ],
+)
+def test_a_trainers_side_files_are_left_out_by_name(tmp_path, caplog, picture, side_file):
+    for name in (picture, "venetian_mask.jpg"):
+        Image.new("L", (32, 32), 0).save(tmp_path / name)
+    Image.new("L", (32, 32), 255).save(tmp_path / side_file)
+    examples = load_examples(tmp_path, 32)
+    assert (len(examples), examples.pictures.max()) == (2, 0)
+    assert side_file in caplog.text
+
+
+@pytest.mark.parametrize(
     ("caption", "template"),
     [("a Seven, {x}", "a {}, {x}"), ("a {} at dusk", "a {} at dusk"), ("seventy cats", "{} seventy cats")],
 )

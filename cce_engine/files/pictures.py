@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,8 @@ PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", "
 # Skipping these would train on fewer pictures than the user sees in the folder.
 UNREADABLE_SUFFIXES = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
 CAPTION_SUFFIXES = (".txt", ".caption")
+ONETRAINER_ENDINGS = ("-masklabel", "-condlabel")
+SIDE_FILE = re.compile(r"(?P<picture>.+?)[-_. ]+(mask|matte|alpha|depth|canny|seg|cond|control)[-_]?\d*")
 # Pillow picks a decoder by content, and some of its others start outside programs.
 DECODERS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 log = logging.getLogger("cce")
@@ -40,11 +43,25 @@ def list_pictures(source: PathLike) -> list[Path]:
     if unreadable := [path.name for path in files if path.suffix.lower() in UNREADABLE_SUFFIXES]:
         raise CCEError(f"Cannot read {some_of(unreadable)} in {folder}. Convert such pictures to JPEG or PNG.")
     pictures = [path for path in files if path.suffix.lower() in PICTURE_SUFFIXES]
+    if side_files := _side_files(pictures):
+        log.warning("Left out as masks or control pictures: %s.", some_of(sorted(path.name for path in side_files)))
+        pictures = [path for path in pictures if path not in side_files]
     if not pictures:
         raise CCEError(f"There are no pictures in {folder}. Subfolders are not searched.")
     if len(pictures) > MAX_EXAMPLES:
         raise CCEError(f"{folder} holds {len(pictures):,} pictures; the limit is {MAX_EXAMPLES:,}.")
     return pictures
+
+
+def _side_files(pictures: Sequence[Path]) -> set[Path]:
+    """`a_mask.png` is a mask only beside a picture `a`, or `a.src` as pivotal tuning has it. Alone, it may show one."""
+    names = {name.casefold().removesuffix(".src") for path in pictures for name in (path.stem, path.name)}
+
+    def is_side_file(stem: str) -> bool:
+        match = SIDE_FILE.fullmatch(stem)
+        return stem.endswith(ONETRAINER_ENDINGS) or (match is not None and match["picture"] in names)
+
+    return {path for path in pictures if is_side_file(path.stem.casefold())}
 
 
 def load_examples(folder: PathLike, side: int, progress: Progress = silent) -> Examples:
@@ -105,7 +122,7 @@ def _too_large(path: Path) -> CCEError:
 
 
 def largest_side(paths: Sequence[Path], most: int) -> int:
-    """Of the largest square that any of the pictures holds, up to `most`."""
+    """The side of the largest square that any of the pictures holds, up to `most`."""
     side = 0
     for path in paths:
         with _open(path) as image:
@@ -131,7 +148,9 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
     values = np.asarray(image, dtype=np.float32)
-    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+    white = 65535
+    if image.mode == "F":
+        white = 1 if values.max() <= 1 else 255
     if "transparency" in image.info:
         values = np.where(values == image.info["transparency"], white, values)
     return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
