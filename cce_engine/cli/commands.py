@@ -20,6 +20,21 @@ UNEXPECTED_VERDICT = 3  # 1 is an error and 2 a usage mistake
 
 
 class _Commands(click.Group):
+    def resolve_command(self, context: click.Context, args: list[str]) -> Any:
+        """Refuses an option with one value that is given twice, of which click would silently keep the last."""
+        name, command, rest = super().resolve_command(context, args)
+        if command and not context.resilient_parsing:
+            trial = click.Context(command, context, name, resilient_parsing=True)
+            _, _, given = command.make_parser(trial).parse_args(list(rest))
+            for option in given:
+                if (
+                    isinstance(option, click.Option)
+                    and given.count(option) > 1
+                    and not (option.multiple or option.is_flag)
+                ):
+                    raise click.UsageError(f"{option.opts[0]} is given more than once, but takes one value.", trial)
+        return name, command, rest
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)

@@ -1,7 +1,7 @@
 """The errors that users are meant to read."""
 
-import math
 from collections.abc import Iterable
+from decimal import Decimal
 from difflib import get_close_matches
 
 
@@ -14,8 +14,9 @@ class TrainingError(CCEError):
 
 
 def require_range(name: str, value: float, low: float, high: float) -> None:
-    if math.isnan(value) or not low <= value <= high:
-        raise CCEError(f"{name} must be between {low:,} and {high:,}, not {value:,}.")
+    if not low <= value <= high:  # NaN fails this too
+        shown = f"{Decimal(value):.3g}" if abs(value) > 1e30 else f"{value:,}"
+        raise CCEError(f"{name} must be between {low:,} and {high:,}, not {shown}.")
 
 
 def require_choice(name: str, value: str, choices: Iterable[str]) -> None:

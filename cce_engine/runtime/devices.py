@@ -19,7 +19,9 @@ def pick_device(name: str = "auto") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
-        return torch.zeros(1, device=name).device
+        probe = torch.zeros(1, device=name)
+        probe.cpu()  # fails on a device that holds no data, such as meta
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise CCEError(f"Cannot use the device {name!r}: {first_line(error)}") from None
 
