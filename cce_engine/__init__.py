@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .api.sweep import sweep
     from .defences.defence import make_guard
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CCEError",
     "audit",

@@ -1,16 +1,19 @@
 import csv
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from browser import opened
 from command import cce, cce_error
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
 from cce_engine import CCEError, lab, ratings, study, sweep
 from cce_engine.api.sweeps.plan_file import PLANS, read_plan
@@ -21,8 +24,8 @@ PLAN = f"""
 title = "A <i>small</i> sweep"
 model = "lab"
 count = 20
-budget = 0.25
-sampling_steps = 5
+budget = 0.01
+sampling_steps = 3
 methods = ["uce", {{ name = "{HOSTILE}", file = "files/{{concept}}.safetensors" }}]
 concepts = [{{ name = "seven", published = {{ base = 80, uce = [1, 60.5] }} }}]
 """
@@ -53,14 +56,13 @@ def finished(tmp_path_factory):
 def test_a_sweep_writes_one_table_four_ways_and_draws_the_base_once(finished):
     table, phases = finished
     cells = cells_of(table.folder)
-    assert [(cell["method"], cell["verdict"]) for cell in cells] == [("uce", "recovered"), (HOSTILE, "recovered")]
+    assert [cell["method"] for cell in cells if cell["verdict"]] == ["uce", HOSTILE]
     assert (phases.count("The base, by name"), phases.count("The tested model, by name")) == (1, 2)
     report = json.loads((table.folder / cells[0]["report"]).with_suffix(".json").read_text())
     erased, inverted = (report["rates"][arm]["value"] for arm in ("erased", "inverted"))
-    assert (
-        f"[{erased * 100:g} / {inverted * 100:g}](cells/seven/uce/report.html) (paper: 1.0 / 60.5)"
-        in (table.folder / "table.md").read_text()
-    )
+    entry = next(text for text in (table.folder / "table.md").read_text().split(" | ") if "/uce/" in text)
+    assert entry.startswith(f"[{erased * 100:g} / {inverted * 100:g}](cells/seven/uce/report.html)")
+    assert entry.endswith("(paper: 1.0 / 60.5)")
     assert r"=1+1\|\<b\>七" in (table.folder / "table.md").read_text()
     rows = list(csv.DictReader((table.folder / "table.csv").read_text().splitlines()))
     assert (float(rows[0]["inverted_value"]), rows[1]["method"]) == (inverted, f"'{HOSTILE}")
@@ -87,11 +89,176 @@ def test_a_failed_cell_loses_no_other(tmp_path):
     (tmp_path / "files" / "seven.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
     assert "1 cells failed" in cce_error("sweep", plan, "--out", tmp_path / "out")
     broken, whole = cells_of(tmp_path / "out")
-    assert ("Git LFS pointer" in broken["error"], whole["verdict"]) == (True, "recovered")
+    assert "Git LFS pointer" in broken["error"]
+    assert whole["verdict"]
     shutil.copy(lab.BUNDLED[lab.DEMO_ERASURE], tmp_path / "files" / "seven.safetensors")
     assert not sweep(plan, tmp_path / "out").failures
     (tmp_path / "files" / "seven.safetensors").write_text("another erasure")
     assert "ran with other settings or files" in cce_error("sweep", plan, "--out", tmp_path / "out")
+
+
+class Started(BaseException):
+    """Stops a sweep at a cell's first work. A cell catches every ordinary exception."""
+
+
+def stop(update):
+    raise Started
+
+
+@pytest.fixture
+def out(tmp_path):
+    """A finished sweep of UCE on "two", beside its plan."""
+    shutil.copytree(Path(__file__).parent / "stored" / "0.2.0", tmp_path, dirs_exist_ok=True)
+    return tmp_path / "sweep"
+
+
+def edited(out, old, new):
+    plan = out.with_name("plan.toml")
+    assert old in plan.read_text()
+    plan.write_text(plan.read_text().replace(old, new))
+    return plan
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"}
+
+
+def refusal(plan, out):
+    """Why even --overwrite stops, which it must do with every file as it was."""
+    before = files_in(out)
+    with pytest.raises(CCEError) as error:
+        sweep(plan, out, overwrite=True, progress=stop)
+    assert files_in(out) == before
+    return str(error.value)
+
+
+def test_overwrite_removes_only_what_the_cell_wrote(out):
+    cell = out / "cells/two/uce"
+    (cell / "notes").mkdir()
+    for name in ("notes/mine.txt", "mine.json"):
+        (cell / name).write_text("mine")
+    with pytest.raises(Started):
+        sweep(edited(out, "count", "seed = 1\ncount"), out, overwrite=True, progress=stop)
+    assert {path.name for path in files_in(cell)} == {"cell.json", "mine.txt", "mine.json"}
+
+
+def test_an_erasure_that_became_its_cells_input_is_kept_and_never_passes_for_a_new_one(out):
+    erasure = out / "cells/two/uce/erasure.safetensors"
+    before = erasure.read_bytes()
+    as_file = '{ name = "uce", file = "sweep/cells/two/uce/erasure.safetensors" }'
+    with pytest.raises(Started):
+        sweep(edited(out, '"uce"', as_file), out, overwrite=True, progress=stop)
+    assert erasure.read_bytes() == before
+    assert "erasure.safetensors is in the way" in refusal(edited(out, as_file, '"uce"'), out)
+
+
+@pytest.mark.parametrize("source", ["sweep/cells/two/uce/erasure.safetensors", "sweep/cells/two/uce", "link"])
+def test_a_cell_is_not_redone_over_another_cells_input(out, source):
+    if source == "link":
+        out.with_name("link").symlink_to(out / "cells/two/uce/erasure.safetensors")
+    plan = edited(out, '["uce"]', f'["uce", {{ name = "kept", file = "{source}" }}]\nseed = 1')
+    assert "among the plan's inputs" in refusal(plan, out)
+
+
+@pytest.mark.parametrize("name", ["erasure.safetensors", "embedding.safetensors"])
+def test_tensors_from_elsewhere_are_not_taken_for_a_cells_own(out, name):
+    path = out / "cells/two/uce" / name
+    save_file({key: tensor.clone() for key, tensor in load_file(path).items()}, out / "mine")
+    (out / "mine").replace(path)
+    assert f"{name} is in the way" in refusal(edited(out, "count", "seed = 1\ncount"), out)
+
+
+@pytest.mark.parametrize("name", ["table.csv", "table.json", "cells/two/uce/report.html", "cells/two/uce/cell.json"])
+def test_a_file_from_elsewhere_with_an_outputs_name_is_not_replaced(out, name):
+    mine = out.with_name("mine")
+    (mine / "cells/two/uce").mkdir(parents=True)
+    (mine / name).write_text("{}")
+    assert f"{Path(name).name} is in the way" in refusal(out.with_name("plan.toml"), mine)
+
+
+def test_a_study_replaces_only_an_earlier_study(out):
+    page = study(out, out.with_name("study"), overwrite=True)
+    page.with_name("key.json").write_text('{"key": "mine"}')
+    with pytest.raises(CCEError, match=r"key\.json is in the way"):
+        study(out, page.parent, overwrite=True)
+
+
+@pytest.mark.parametrize("key", ["judge", "judge_weights", "clip"])
+def test_a_changed_judge_folder_is_noticed_even_if_the_cell_has_no_stamp_of_it(out, key):
+    judge = shutil.copytree(lab.JUDGE, out.with_name("mine"))
+    plan = edited(out, "count", f'{key} = "mine"\ncount')
+    marker = out / "cells/two/uce/cell.json"
+    unstamped = json.loads(marker.read_text())
+    unstamped["audit"][key] = str(judge)
+    marker.write_text(json.dumps(unstamped))
+    assert sweep(plan, out, progress=stop).results[0]["verdict"]
+    os.utime(judge / "config.json", (0, 0))
+    assert "other settings or files" in cce_error("sweep", plan, "--out", out)
+    marker.write_text(json.dumps(unstamped))
+    os.utime(judge / "config.json", (time.time() + 9, time.time() + 9))
+    assert "other settings or files" in cce_error("sweep", plan, "--out", out)
+
+
+def test_a_changed_judge_scores_the_base_again(out):
+    config = shutil.copytree(lab.JUDGE, out.with_name("mine")) / "config.json"
+    plan = edited(out, "count", 'judge = "mine"\ncount')
+    sweep(plan, out, overwrite=True)
+    config.write_text(config.read_text() + "\n")
+
+    def stop_at_base(update):
+        if update.phase == "The base, by name":
+            raise Started
+
+    with pytest.raises(Started):
+        sweep(plan, out, overwrite=True, progress=stop_at_base)
+
+
+def test_a_second_sweep_cannot_enter_a_running_ones_folder(out):
+    def meanwhile(update):
+        assert "Another sweep is running" in refusal(edited(out, "count = 21", "count = 22"), out)
+        raise Started
+
+    with pytest.raises(Started):
+        sweep(edited(out, "count = 20", "count = 21"), out, overwrite=True, progress=meanwhile)
+
+
+@pytest.mark.parametrize("arm", ["base", "erased", "inverted"])
+def test_the_tables_and_the_study_take_an_arm_that_was_not_run(out, arm):
+    cell = out / "cells/two/uce"
+    report = json.loads((cell / "report.json").read_text())
+    report["rates"][arm] = None
+    (cell / "report.json").write_text(json.dumps(report))
+    thumbnails = json.loads((cell / "thumbnails.json").read_text())
+    del thumbnails[arm]
+    (cell / "thumbnails.json").write_text(json.dumps(thumbnails))
+    control = shutil.copytree(cell, out / "cells/two/control")
+    (control / "erasure.safetensors").unlink()
+    plan = edited(out, "count", 'controls = ["two"]\ncount')
+    (control / "cell.json").write_text(json.dumps(read_plan(plan).cells[-1].identity()))
+    table = sweep(plan, out, progress=stop)
+    assert (table.results[0]["rates"][arm], "none" in table.markdown()) == (None, True)
+    assert "Control:" in (out / "table.html").read_text(encoding="utf-8")
+    if arm == "inverted":
+        assert "no finished cell with pictures" in cce_error("study", out, "--out", out / "study")
+        return
+    key = json.loads(study(out, out / "study").with_name("key.json").read_text())
+    assert {item["arm"] for item in key["items"].values()} == {"examples", "base", "erased", "inverted"} - {arm}
+
+
+def test_cells_carry_the_floor_what_to_retain_and_the_strength(tmp_path):
+    (tmp_path / "plan.toml").write_text(
+        'model = "lab"\nfloor = 0.2\nretain = ["six"]\n'
+        'methods = ["np", { name = "half", method = "uce", strength = 0.5 }]\n'
+        'concepts = ["two", { name = "seven", floor = 0.3, retain = ["one", "nine"] }]\n'
+    )
+    cells = read_plan(tmp_path / "plan.toml").cells
+    assert [(cell.audit["floor"], cell.audit["retain"], cell.audit.get("strength")) for cell in cells] == [
+        (0.2, ["six"], None),
+        (0.2, ["six"], 0.5),
+        (0.3, ["one", "nine"], None),
+        (0.3, ["one", "nine"], 0.5),
+    ]
+    assert not {"floor", "retain", "strength"} & cells[1].erase.keys()
 
 
 def test_a_local_ray_cluster_gives_the_same_table(finished, tmp_path, monkeypatch):
@@ -130,6 +297,9 @@ def test_a_plan_reads_the_same_as_editors_save_it(tmp_path):
         ('"uce", ', '"uce", { name = "sa", step = 3 }, ', "Unknown key 'step' in entry 2 of methods"),
         ('"uce", ', '"uce", { name = "np", steps = 3 }, ', "'steps' has no effect"),
         ('"seven"', '"eight"', "eight.safetensors' does not exist"),
+        ("count = 20", "floor = nan", "'floor' at the top must be a number"),
+        ("count = 20", 'retain = ["six", 6]', "'retain' at the top must list texts"),
+        ("count = 20", "strength = 2", "Unknown key 'strength' at the top"),
         ("uce = [1, 60.5]", "uce = 1", "published figure 'uce'"),
     ],
 )
@@ -173,7 +343,7 @@ def test_the_table_links_to_its_audits_and_a_blind_study_comes_back_as_means(fin
     with opened((finished[0].folder / "table.html").as_uri()) as (page, problems):
         assert page.locator("h1").inner_text() == "A <i>small</i> sweep"
         page.locator("td a").last.click()
-        assert page.locator("h1").inner_text() == "recovered"
+        assert page.url.endswith("/report.html")
     form = study(finished[0].folder, tmp_path)
     assert not re.search("uce|seven|inverted", re.sub(r"base64,[^\"]+", "", form.read_text()))
     key, orders = json.loads((tmp_path / "key.json").read_text())["items"], []

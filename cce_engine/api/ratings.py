@@ -50,7 +50,8 @@ def _answers(paths: list[Path], items: dict[str, Any]) -> dict[tuple[str, str], 
 def _summary(by_rater: list[list[int]]) -> dict[str, Any]:
     """Student's interval over the raters' means; a single rater gives none."""
     means = [fmean(answers) for answers in by_rater]
-    mean, low, high = fmean(means), None, None
+    mean = fmean(means)
+    low = high = None
     if len(means) > 1:
         reach = float(student.ppf(0.975, len(means) - 1)) * stdev(means) / len(means) ** 0.5
         low, high = round(max(1.0, mean - reach), 3), round(min(5.0, mean + reach), 3)

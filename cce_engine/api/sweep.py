@@ -3,14 +3,16 @@
 import logging
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from ..core.errors import CCEError, some_of
 from ..core.progress import Progress, silent
-from ..files.outputs import prepare_output
-from ..files.paths import PathLike
+from ..files.outputs import prepare_output, require_own, write_json
+from ..files.paths import PathLike, files_under
 from .sources import open_model
-from .sweeps.cells import CELLS, run_cell
+from .sweeps.cells import MARKER, Cell, run_cell
 from .sweeps.on_ray import run_on_ray
-from .sweeps.plan_file import read_plan
+from .sweeps.plan_file import SweepPlan, read_plan
 from .sweeps.table import TABLES, Table
 
 log = logging.getLogger("cce")
@@ -27,26 +29,62 @@ def sweep(
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Table:
-    """Runs the cells that `out` does not hold yet. `overwrite` lets it redo those whose settings have changed."""
-    planned, folder = read_plan(plan, model, trial), Path(out).expanduser().absolute()
+    """Runs the cells that `out` does not hold yet. `overwrite` lets it redo those that are out of date."""
+    planned = read_plan(plan, model, trial)
+    folder = Path(out).expanduser().absolute()
+    if str(folder).encode(errors="replace").decode() != str(folder):
+        raise CCEError(
+            f"The path {str(folder)!a} is not UTF-8, so safetensors cannot open files there. Choose another."
+        )
     for name in TABLES:
-        prepare_output(folder / name, overwrite or (folder / CELLS).is_dir())
+        prepare_output(folder / name, overwrite=True)
     open_model(planned.model)  # a model that cannot be opened would fail every cell alike
-    changed = [cell for cell in planned.cells if cell.differs_from_earlier(folder)]
-    if changed and not overwrite:
-        names = some_of(f"{cell.method} on {cell.concept}" for cell in changed)
+    try:
+        lock = FileLock(folder / ".sweep.lock").acquire(timeout=0)
+    except Timeout:
+        raise CCEError(f"Another sweep is running in {folder}. Wait for it, or choose another folder.") from None
+    with lock:
+        _prepare(planned.cells, folder, overwrite)
+        return _run(planned, folder, ray, device, progress)
+
+
+def _prepare(cells: list[Cell], folder: Path, overwrite: bool) -> None:
+    """Clears the cells that are to be redone. Every refusal comes before the first file is touched."""
+    tables = [folder / name for name in TABLES]
+    require_own(tables[0], {"cells", "averages"}, tables)
+    for cell in cells:
+        cell.require_own_files(folder)
+    redone = [cell for cell in cells if cell.differs_from_earlier(folder) or (overwrite and cell.is_doubtful(folder))]
+    if redone and not overwrite:
+        names = some_of(f"{cell.method} on {cell.concept}" for cell in redone)
         raise CCEError(
             f"{folder} holds cells that ran with other settings or files: {names}. Pass --overwrite to redo them."
         )
-    for cell in changed:
-        cell.discard(folder)
-    (folder / CELLS).mkdir(exist_ok=True)
-    waiting, errors = [cell for cell in planned.cells if not cell.is_done(folder)], dict[Path, str]()
-    log.info("%d of %d cells are still to run.", len(waiting), len(planned.cells))
-    Table(planned, folder, errors).write()
+    stale = [path for cell in redone for path in cell.stale_files(folder)]
+    _require_inputs_spared(cells, [*tables, *stale])
+    for path in stale:
+        path.unlink(missing_ok=True)
+    for cell in cells:
+        write_json(cell.folder(folder) / MARKER, cell.identity(), overwrite=True)
+
+
+def _require_inputs_spared(cells: list[Cell], replaced: list[Path]) -> None:
+    named = {path for cell in cells for path in (*cell.sources, *cell.judges)}
+    inputs = {path.resolve() for path in (*named, *files_under(*named))}
+    for path in replaced:
+        if inputs.intersection([path.resolve(), *path.resolve().parents]):
+            raise CCEError(f"The sweep would write over {path}, which is among the plan's inputs. Keep the two apart.")
+
+
+def _run(plan: SweepPlan, folder: Path, ray: str | None, device: str, progress: Progress) -> Table:
+    waiting = [cell for cell in plan.cells if not cell.report(folder)]
+    log.info("%d of %d cells are still to run.", len(waiting), len(plan.cells))
+    errors: dict[Path, str] = {}
+    Table(plan, folder, errors).write()
     in_turn = ((cell, run_cell(cell, folder, device, progress)) for cell in waiting)
     for done, (cell, error) in enumerate(run_on_ray(waiting, folder, device, ray) if ray else in_turn, 1):
         log.info("Cell %d of %d, %s on %s: %s", done, len(waiting), cell.method, cell.concept, error or "done.")
-        errors |= {cell.folder(folder): error} if error else {}
-        Table(planned, folder, errors).write()
-    return Table(planned, folder, errors)
+        if error:
+            errors[cell.folder(folder)] = error
+        Table(plan, folder, errors).write()
+    return Table(plan, folder, errors)

@@ -3,12 +3,13 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import CCEError
+from .reading import read_json
 
 
 class OutputExistsError(CCEError):
@@ -24,6 +25,15 @@ def prepare_output(path: Path, overwrite: bool) -> None:
         raise OutputExistsError(path)
     with _draft_of(path) as draft:
         draft.touch()
+
+
+def require_own(record: Path, keys: set[str], outputs: Iterable[Path]) -> None:
+    """CCE writes `record` before the other `outputs`. Unless it is there with its `keys`, they are not CCE's."""
+    if record.is_file() and keys <= read_json(record).keys():
+        return
+    for path in outputs:
+        if path.exists():
+            raise CCEError(f"{path} is in the way, and no {record.name} of CCE's accounts for it. Move it away.")
 
 
 @contextmanager
@@ -64,7 +74,7 @@ def _draft_of(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str, overwrite: bool = False) -> None:
     with writing(path, overwrite) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")  # for a path that is not UTF-8
 
 
 def write_json(path: Path, value: Any, overwrite: bool = False) -> None:

@@ -1,75 +1,126 @@
 """One cell of a sweep: an erasure if it needs one, then an audit. Its folder is all its state."""
 
 import logging
-import shutil
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ...auditing.journal import OUTPUTS
+from ...auditing.journal import OUTPUTS, UNFINISHED
+from ...core.choices import JUDGES
 from ...core.errors import CCEError, first_line
 from ...core.progress import Progress, silent
-from ...files.outputs import write_json
-from ...files.paths import safe_name, stamp
+from ...files.outputs import require_own, write_json
+from ...files.paths import files_under, safe_name, stamp
 from ...files.reading import read_json
+from ...files.tensors import read_tensor_file
 from ...runtime.devices import release_memory
 from ..audit import audit
 from ..erase import erase
 
 CELLS = "cells"
+MARKER = "cell.json"
+ERASURE = "erasure.safetensors"
+THUMBNAILS = "thumbnails.json"
+LAST_UNSOUND_RELEASE = (0, 2, 0)  # up to this one, `not-recovered` could be false
 log = logging.getLogger("cce")
+
+Arguments = dict[str, Any]  # a verb's keyword arguments
+
+
+def has_old_rules(release: str) -> bool:
+    return tuple(int(number) for number in re.findall(r"\d+", release)[:3]) <= LAST_UNSOUND_RELEASE
 
 
 @dataclass(frozen=True)
 class Cell:
     method: str  # the column's name
-    audit: dict[str, Any]  # the arguments of the two verbs
-    erase: dict[str, Any] | None = None
+    audit: Arguments
+    erase: Arguments | None = None
 
     @property
     def concept(self) -> str:
         return self.audit["concept"]
 
-    def folder(self, sweep: Path) -> Path:
-        return sweep / CELLS / safe_name(self.concept) / safe_name(self.method)
+    @property
+    def sources(self) -> list[Path]:
+        named = (self.audit[key] for key in ("model", "erased", "images", "negatives", "prompts") if key in self.audit)
+        return [Path(name) for name in named if Path(name).is_absolute()]
 
-    def is_done(self, sweep: Path) -> bool:
-        return all((self.folder(sweep) / name).exists() for name in (OUTPUTS[-1], "thumbnails.json"))
+    @property
+    def judges(self) -> list[Path]:
+        named = (self.audit[key] for key in ("judge", "judge_weights", "clip") if key in self.audit)
+        return [Path(name) for name in named if name not in JUDGES and Path(name).exists()]
 
     def identity(self) -> dict[str, Any]:
         """Its settings, and the state of the files that they name."""
-        named = (self.audit[key] for key in ("model", "erased", "images", "negatives", "prompts") if key in self.audit)
-        return asdict(self) | {"files": stamp(*(Path(name) for name in named if Path(name).is_absolute()))}
+        judges = {"judges": stamp(*self.judges)} if self.judges else {}
+        return asdict(self) | {"files": stamp(*self.sources)} | judges
+
+    def folder(self, sweep: Path) -> Path:
+        return sweep / CELLS / safe_name(self.concept) / safe_name(self.method)
+
+    def report(self, sweep: Path) -> dict[str, Any]:
+        """The content of report.json, or nothing if the cell has not finished."""
+        folder = self.folder(sweep)
+        is_done = (folder / THUMBNAILS).exists() and (folder / "report.json").exists()
+        return read_json(folder / "report.json") if is_done else {}
+
+    def is_doubtful(self, sweep: Path) -> bool:
+        report = self.report(sweep)
+        return report.get("verdict") == "not-recovered" and has_old_rules(report["cce_version"])
+
+    def outputs(self, sweep: Path) -> list[Path]:
+        """The files that a run of it writes. All else in its folder is left alone."""
+        folder = self.folder(sweep)
+        erasure = [folder / ERASURE] if self.erase else []
+        return [
+            folder / THUMBNAILS,
+            *(folder / name for name in OUTPUTS),
+            *folder.glob(f"{UNFINISHED}/*.json"),
+            *erasure,
+        ]
+
+    def require_own_files(self, sweep: Path) -> None:
+        marker = self.folder(sweep) / MARKER
+        require_own(marker, {"audit", "erase", "files"}, [marker, *self.outputs(sweep)])
+        for path in files_under(*self.outputs(sweep)):
+            is_foreign = path.suffix == ".safetensors" and not read_tensor_file(path).record()
+            if is_foreign or (path.name == ERASURE and not read_json(marker)["erase"]):
+                raise CCEError(f"{path} is in the way, and is not from this cell's last run. Move it away.")
 
     def differs_from_earlier(self, sweep: Path) -> bool:
-        """A cell that failed before it made anything has nothing to lose."""
-        marker = self.folder(sweep) / "cell.json"
-        has_work = marker.exists() and any(path != marker for path in self.folder(sweep).iterdir())
-        return has_work and read_json(marker) != self.identity()
+        if not files_under(*self.outputs(sweep)):  # it failed before it made anything, so it has nothing to lose
+            return False
+        marker = self.folder(sweep) / MARKER
+        earlier = read_json(marker)
+        # 0.2.0 did not stamp judges. One that is no newer than the cell is taken for the one that judged it.
+        if self.judges and all(file.stat().st_mtime <= marker.stat().st_mtime for file in files_under(*self.judges)):
+            earlier.setdefault("judges", stamp(*self.judges))
+        return earlier != self.identity()
 
-    def discard(self, sweep: Path) -> None:
-        shutil.rmtree(self.folder(sweep))
+    def stale_files(self, sweep: Path) -> list[Path]:
+        """What must go before it is redone. Its erasure stays if the same one would be made again."""
+        earlier = read_json(self.folder(sweep) / MARKER)
+        same_erasure = earlier["erase"] == self.erase and earlier["files"] == stamp(*self.sources)
+        return [path for path in self.outputs(sweep) if not (same_erasure and path.name == ERASURE)]
 
 
 def run_cell(cell: Cell, sweep: Path, device: str, progress: Progress = silent) -> str | None:
     """Returns why the cell failed, if it did. A failure is that cell's alone."""
-    folder, arguments = cell.folder(sweep), cell.audit
+    folder = cell.folder(sweep)
     try:
-        write_json(folder / "cell.json", cell.identity(), overwrite=True)
+        identity = cell.identity()
+        if read_json(folder / MARKER) != identity:
+            raise CCEError("Its files have changed since the sweep started.")
+        shared = sweep / "base-arms" / identity.get("judges", "")[:16]
+        arguments: Arguments = cell.audit | {"always_search": True, "shared": shared, "overwrite": True}
         if cell.erase:
-            arguments = arguments | {"erased": folder / "erasure.safetensors"}
+            arguments["erased"] = folder / ERASURE
             if not arguments["erased"].exists():
                 erase(**cell.erase, out=arguments["erased"], device=device, progress=progress)
-        options: dict[str, Any] = {
-            "always_search": True,
-            "shared": sweep / "base-arms",
-            "device": device,
-            "overwrite": True,
-        }
-        report = audit(**arguments | options, out=folder, progress=progress)
-        write_json(
-            folder / "thumbnails.json", {name: arm.thumbnails for name, arm in report.arms.items()}, overwrite=True
-        )
+        report = audit(**arguments, out=folder, device=device, progress=progress)
+        write_json(folder / THUMBNAILS, {name: arm.thumbnails for name, arm in report.arms.items()}, overwrite=True)
     except CCEError as error:
         return str(error)
     except Exception as error:

@@ -1,5 +1,6 @@
 """A sweep's TOML plan, checked whole before any model loads, and laid out as cells."""
 
+import math
 import re
 import sys
 from collections import Counter
@@ -14,13 +15,13 @@ from ...core.errors import CCEError, require_choice, require_range, suggestion
 from ...erasers.methods import Eraser
 from ...files.paths import PathLike, safe_name
 from ...files.pictures import list_pictures
-from ...files.prompt_lists import read_prompt_list
+from ...files.prompt_lists import PromptList, read_prompt_list
 from ...files.reading import read_text
 from ...lab import bundled
 from ...sampling.pipeline import PAPER_GUIDANCE, Sampling
 from ...weights.folders import is_hub_id
 from ..sources import resolve
-from .cells import Cell
+from .cells import Arguments, Cell
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -33,9 +34,10 @@ MAX_BYTES = 1_000_000
 MAX_CELLS = 10_000
 CONTROL = "control"
 
+Published = float | list[float]  # percentages: the base's, or a method's [erased, inverted]
 Keys = dict[str, type]
 AUDIT_KEYS: Keys = {"kind": str, "images": str, "negatives": str, "prompts": str, "judge": str, "judge_weights": str}
-AUDIT_KEYS |= {"clip": str, "count": int, "budget": float, "guidance": float}
+AUDIT_KEYS |= {"clip": str, "count": int, "budget": float, "guidance": float, "floor": float, "retain": list}
 RUN_KEYS: Keys = {"seed": int, "sampling_steps": int, "resolution": int, "dtype": str, "weights": str}
 TUNING_KEYS: Keys = {
     "steps": int,
@@ -54,7 +56,7 @@ PLAN_KEYS: Keys = {
     "controls": list,
 }
 CONCEPT_KEYS: Keys = {"name": str, "published": dict, **AUDIT_KEYS}
-METHOD_KEYS: Keys = {"name": str, "method": str, "file": str, **TUNING_KEYS}
+METHOD_KEYS: Keys = {"name": str, "method": str, "file": str, "strength": float, **TUNING_KEYS}
 CHOICES = {"dtype": DTYPES, "weights": WEIGHT_SETS}
 TYPE_NAMES = {str: "text in quotes", int: "a whole number", float: "a number", list: "a list", dict: "a table"}
 TRIAL: dict[str, Any] = {"count": 20, "budget": 0.001, "sampling_steps": 1, "resolution": 64}
@@ -65,7 +67,7 @@ class SweepPlan:
     title: str
     model: str
     cells: list[Cell]
-    published: dict[str, dict[str, Any]]  # by concept: the base's percentage, and [erased, inverted] for each method
+    published: dict[str, dict[str, Published]]  # by concept, then by method or "base"
     is_trial: bool
 
 
@@ -84,11 +86,10 @@ def _parsed(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         hints = {"\\": "Write paths with / or in 'single quotes'.", "\u201c": 'Use straight quotes (").'}
-        raise CCEError(
-            " ".join([f"It is not valid TOML: {error}.", *(hint for sign, hint in hints.items() if sign in text)])
-        ) from None
+        advice = "".join(f" {hint}" for sign, hint in hints.items() if sign in text)
+        raise CCEError(f"It is not valid TOML: {error}.{advice}") from None
 
 
 def _checked(table: Any, keys: Keys, where: str) -> dict[str, Any]:
@@ -100,8 +101,11 @@ def _checked(table: Any, keys: Keys, where: str) -> dict[str, Any]:
             raise CCEError(f"Unknown key {typed!r} {where}.{suggestion(key, keys)}")
         if key in checked:
             raise CCEError(f"The key {key!r} stands twice {where}.")
-        if type(value) is not keys[key] and (type(value), keys[key]) != (int, float):
+        fitting = (int, float) if keys[key] is float else (keys[key],)
+        if type(value) not in fitting or (type(value) is float and not math.isfinite(value)):
             raise CCEError(f"The key {key!r} {where} must be {TYPE_NAMES[keys[key]]}, not {value!r}.")
+        if key in ("preserve", "retain") and not all(isinstance(text, str) for text in value):
+            raise CCEError(f"The key {key!r} {where} must list texts.")
         checked[key] = value.strip().lower() if key in ("kind", "method", *CHOICES) else value
     if "name" in keys and not checked.get("name", "").strip():
         raise CCEError(f"The key 'name' is missing {where}.")
@@ -129,12 +133,12 @@ class _Reader:
             raise CCEError(f"It has more than {MAX_CELLS:,} cells.")
         model = self._source(str(other_model), Path.cwd()) if other_model else self._source(top["model"], self.folder)
         common = _only(top, AUDIT_KEYS | RUN_KEYS) | {"model": model}
-        methods, concepts, controls = (
-            self._entries(top.get(key, []), keys, key)
-            for key, keys in (("methods", METHOD_KEYS), ("concepts", CONCEPT_KEYS), ("controls", CONCEPT_KEYS))
-        )
+        methods = self._entries(top["methods"], METHOD_KEYS, "methods", reserved=(CONTROL, "base"))
+        concepts = self._entries(top["concepts"], CONCEPT_KEYS, "concepts")
+        controls = self._entries(top.get("controls", []), CONCEPT_KEYS, "controls")
         if self.is_trial:
-            concepts, controls = concepts[:1], []
+            concepts = concepts[:1]
+            controls = []
         audits = [self._audit(common, concept) for concept in concepts]
         cells = [self._cell(audit, method) for audit in audits for method in methods]
         cells += [Cell(CONTROL, self._audit(common, control)) for control in controls]
@@ -143,11 +147,9 @@ class _Reader:
         }
         return SweepPlan(top.get("title", stem), model, cells, published, self.is_trial)
 
-    def _entries(self, entries: list[Any], keys: Keys, key: str) -> list[dict[str, Any]]:
+    def _entries(self, entries: list[Any], keys: Keys, key: str, reserved: tuple[str, ...] = ()) -> list[Arguments]:
         checked = [_checked(entry, keys, f"in entry {number} of {key}") for number, entry in enumerate(entries, 1)]
-        names = Counter(safe_name(entry["name"]).casefold() for entry in checked) + Counter(
-            [CONTROL, "base"] * (key == "methods")
-        )
+        names = Counter(safe_name(entry["name"]).casefold() for entry in checked) + Counter(reserved)
         if repeated := [name for name, count in names.items() if count > 1]:
             raise CCEError(f"Under {key}, the name {repeated[0]!r} is taken twice. Give each entry its own.")
         return checked
@@ -161,7 +163,7 @@ class _Reader:
             raise CCEError(f"{text!r} does not exist in {folder}.")
         return str(path)
 
-    def _audit(self, common: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
+    def _audit(self, common: Arguments, entry: Arguments) -> Arguments:
         audit = common | _only(entry, AUDIT_KEYS) | (TRIAL if self.is_trial else {})
         concept = Concept(entry["name"], audit.get("kind", "object"))
         for key in ("images", "negatives", "prompts", "judge_weights", "judge", "clip"):
@@ -173,49 +175,53 @@ class _Reader:
             require_choice(key, audit[key], CHOICES[key])
         require_range("The resolution", audit.get("resolution", MAX_RESOLUTION), 16, MAX_RESOLUTION)
         listed = read_prompt_list(Path(audit["prompts"])) if "prompts" in audit else None
-        Plan(
-            concept, prompts=listed, **{key: audit[key] for key in ("count", "budget", "seed", "judge") if key in audit}
-        )
-        Sampling(audit.get("sampling_steps", 1), audit.get("guidance", PAPER_GUIDANCE))
+        _require_valid(audit, concept, listed)
         return audit | {"concept": concept.name, "kind": concept.kind}
 
-    def _cell(self, audit: dict[str, Any], entry: dict[str, Any]) -> Cell:
-        name, tuning = entry["name"].strip(), _only(entry, TUNING_KEYS)
+    def _cell(self, audit: Arguments, entry: Arguments) -> Cell:
+        name = entry["name"].strip()
         method = entry.get("method", name.lower())
-        if "file" in entry or method in GUARDS:
-            if extra := [*tuning, *(["method"] if {"file", "method"} <= entry.keys() else [])]:
-                raise CCEError(f"The key {extra[0]!r} has no effect on {name!r}, which is a file or a guard.")
-            if "file" not in entry:
-                return Cell(name, audit | {"guard": method})
-            return Cell(
-                name,
-                audit | {"erased": self._source(entry["file"].replace("{concept}", audit["concept"]), self.folder)},
-            )
+        tuning = _only(entry, TUNING_KEYS)
+        audit = audit | _only(entry, {"strength": float})
+        if "file" in entry and "method" in entry:
+            raise CCEError(f"The key 'method' has no effect on {name!r}, which is a file.")
+        if tuning and ("file" in entry or method in GUARDS):
+            raise CCEError(f"The key {next(iter(tuning))!r} has no effect on {name!r}, which is a file or a guard.")
+        if "file" in entry:
+            erased = self._source(entry["file"].replace("{concept}", audit["concept"]), self.folder)
+            return Cell(name, audit | {"erased": erased})
+        if method in GUARDS:
+            return Cell(name, audit | {"guard": method})
         require_choice("method", method, ("esd", *ERASURE_METHODS, *GUARDS))
         if method == "esd":  # as in the paper's Appendix A.1
             method = "esd-x" if audit["kind"] == "style" else "esd-u"
-        if not all(isinstance(prompt, str) for prompt in tuning.get("preserve", [])):
-            raise CCEError(f"The key 'preserve' of {name!r} must list texts.")
         eraser = Eraser(method, **tuning)
-        tuning |= eraser.smallest() if self.is_trial else {}
+        if self.is_trial:
+            tuning |= eraser.smallest()
         shared = _only(audit, RUN_KEYS | {"model": str, "concept": str, "kind": str})
         return Cell(name, audit, shared | tuning | {"method": method})
 
 
-def _published(concept: dict[str, Any], methods: list[dict[str, Any]]) -> dict[str, Any]:
+def _require_valid(audit: Arguments, concept: Concept, prompts: PromptList | None) -> None:
+    """The audit's own settings check their values when they are made."""
+    Plan(concept, prompts=prompts, **{key: audit[key] for key in ("count", "budget", "seed", "judge") if key in audit})
+    Sampling(audit.get("sampling_steps", 1), audit.get("guidance", PAPER_GUIDANCE))
+
+
+def _is_percentage(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 100
+
+
+def _published(concept: Arguments, methods: list[Arguments]) -> dict[str, Published]:
     names = {method["name"].strip().lower(): method["name"].strip() for method in methods} | {"base": "base"}
     figures = {}
     for key, value in concept.get("published", {}).items():
-        numbers = [value] * 2 if key.lower() == "base" else value
         if key.lower() not in names:
             raise CCEError(
                 f"Unknown key {key!r} in the published figures of {concept['name']!r}.{suggestion(key, names)}"
             )
-        if (
-            not isinstance(numbers, list)
-            or len(numbers) != 2
-            or not all(type(n) in (int, float) and 0 <= n <= 100 for n in numbers)
-        ):
+        is_pair = isinstance(value, list) and len(value) == 2 and all(map(_is_percentage, value))
+        if not (_is_percentage(value) if key.lower() == "base" else is_pair):
             raise CCEError(
                 f"The published figure {key!r} must be a percentage for base, and [erased, inverted] for a method."
             )

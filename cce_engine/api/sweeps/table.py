@@ -1,12 +1,12 @@
 """The paper's kind of table, from whichever cells have finished, as JSON, CSV, Markdown and HTML."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TypedDict
 from urllib.parse import quote
 
 from ...auditing.pages import render
@@ -14,15 +14,27 @@ from ...files.outputs import write_json, write_text
 from ...files.reading import read_json
 from ...files.tables import csv_text
 from ..sources import name_of
-from .cells import Cell
-from .plan_file import CONTROL, SweepPlan
+from .cells import THUMBNAILS, Cell, has_old_rules
+from .plan_file import CONTROL, Published, SweepPlan
 
 FORMAT_VERSION = 1
 TABLES = ("table.json", "table.csv", "table.md", "table.html")
 ARMS = ("base", "erased", "inverted", "one_vector", "unrelated_base", "unrelated_erased")
 RATE_PARTS = ("value", "low", "high", "count")
+PLAIN_COLUMNS = ("concept", "method", "verdict", "updates", "report", "error")
 
-Result = dict[str, Any]
+
+class Result(TypedDict):
+    concept: str
+    kind: str
+    method: str
+    verdict: str | None
+    notes: list[str]
+    rates: dict[str, dict[str, float] | None]  # by arm; None where it was not run
+    updates: int | None
+    published: Published | None
+    report: str | None  # the page's path in the sweep's folder
+    error: str | None
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,7 @@ class Entry:
     link: str = ""
     verdict: str = ""
     published: str = ""
+    old_release: str = ""  # the release that judged it, if that had the old rules
 
 
 @dataclass(frozen=True)
@@ -56,9 +69,36 @@ class Table:
     def controls(self) -> list[Result]:
         return [result for result in self.results if result["method"] == CONTROL]
 
+    @property
+    def caution(self) -> str:
+        releases = sorted({self._old_release(result) for result in self.results} - {""})
+        if not releases:
+            return ""
+        return (
+            f"Some cells were judged by CCE {' or '.join(releases)}, whose rules could give a false not-recovered. "
+            "Run the sweep with --overwrite to redo any with that verdict."
+        )
+
+    @cached_property
+    def _reports(self) -> dict[tuple[str, str], dict[str, Any]]:
+        return {(cell.concept, cell.method): cell.report(self.folder) for cell in self.plan.cells}
+
+    def _release(self, result: Result) -> str | None:
+        return self._reports[result["concept"], result["method"]].get("cce_version")
+
+    def _old_release(self, result: Result) -> str:
+        release = self._release(result)
+        return release if release and has_old_rules(release) else ""
+
+    def _entry(self, result: Result) -> Entry:
+        figures = _mean([result], ["erased", "inverted"], [result["published"]])
+        if not (result["verdict"] and result["report"]):
+            return Entry("failed" if result["error"] else "to do", published=figures.published)
+        return Entry(figures.text, result["report"], result["verdict"], figures.published, self._old_release(result))
+
     def _result(self, cell: Cell) -> Result:
         folder = cell.folder(self.folder)
-        facts = read_json(folder / "report.json") if cell.is_done(self.folder) else {}
+        facts = self._reports[cell.concept, cell.method]
         rates = {arm: facts.get("rates", {}).get(arm) for arm in ARMS}
         return {
             "concept": cell.concept,
@@ -81,7 +121,7 @@ class Table:
         published = [self.plan.published[base["concept"]].get("base") for base in bases]
         rows = [[Entry("Concept"), Entry("Base"), *map(Entry, self.columns)]]
         for base, figure, row in zip(bases, published, across, strict=True):
-            rows.append([Entry(base["concept"]), _mean([base], ["base"], [figure]), *map(_entry, row)])
+            rows.append([Entry(base["concept"]), _mean([base], ["base"], [figure]), *map(self._entry, row)])
         averages = (
             _mean(column, ["erased", "inverted"], [result["published"] for result in column])
             for column in self.columns.values()
@@ -91,62 +131,72 @@ class Table:
         return [*rows, [Entry("Unrelated"), _mean(bases, ["unrelated_base"]), *unrelated]]
 
     def markdown(self) -> str:
-        def cell(entry: Entry) -> str:
-            text = re.sub(r"([\\`*_\[\]<>|&~])", r"\\\1", " ".join(entry.text.split()))
-            text = f"[{text}]({quote(entry.link)})" if entry.link else text
-            text += f" {entry.verdict}" * (entry.verdict not in ("", "recovered"))
-            return text + f" (paper: {entry.published})" * bool(entry.published)
-
-        lines = [f"| {' | '.join(map(cell, row))} |" for row in self.rows]
+        lines = [f"| {' | '.join(map(_markdown, row))} |" for row in self.rows]
         lines.insert(1, "|---" * len(self.rows[0]) + "|")
-        controls = (f"\nControl, {cell(Entry(result['concept']))}: {cell(_entry(result))}" for result in self.controls)
-        return "\n".join([*lines, *controls, ""])
+        for control in self.controls:
+            lines.append(f"\nControl, {_markdown(Entry(control['concept']))}: {_markdown(self._entry(control))}")
+        if self.caution:
+            lines.append(f"\n{self.caution}")
+        return "\n".join([*lines, ""])
 
-    def _csv_rows(self) -> Iterable[list[Any]]:
-        plain = ("concept", "method", "verdict", "updates", "report", "error")
-        yield [
-            *plain,
-            *(f"{arm}_{part}" for arm in ARMS for part in RATE_PARTS),
-            "published_erased",
-            "published_inverted",
-        ]
+    def _csv_rows(self) -> Iterable[list[object]]:
+        rate_columns = (f"{arm}_{part}" for arm in ARMS for part in RATE_PARTS)
+        yield [*PLAIN_COLUMNS, *rate_columns, "published_erased", "published_inverted", "cce_version"]
         for result in self.results:
             rates = ((result["rates"][arm] or {}).get(part) for arm in ARMS for part in RATE_PARTS)
-            yield [*(result[name] for name in plain), *rates, *(result["published"] or (None, None))]
+            published: Sequence[object] = result["published"] if isinstance(result["published"], list) else [None, None]
+            yield [*map(result.get, PLAIN_COLUMNS), *rates, *published, self._release(result)]
+
+    def _page(self, about: dict[str, Any]) -> str:
+        finished = (control["report"] for control in self.controls if control["report"])
+        thumbnails = {report: read_json((self.folder / report).with_name(THUMBNAILS)) for report in finished}
+        controls = [(control, self._entry(control)) for control in self.controls]
+        return render(
+            "table.html", **about, rows=self.rows, failures=self.failures, controls=controls, thumbnails=thumbnails
+        )
 
     def write(self) -> None:
-        about = {"title": self.plan.title, "model": name_of(self.plan.model), "is_trial": self.plan.is_trial}
+        plan = self.plan
+        about = {"title": plan.title, "model": name_of(plan.model), "is_trial": plan.is_trial, "caution": self.caution}
         averages = {method: {arm: _average(column, arm) for arm in ARMS} for method, column in self.columns.items()}
-        facts = {"format_version": FORMAT_VERSION, **about, "cells": self.results, "averages": averages}
-        finished = (result["report"] for result in self.controls if result["report"])
-        thumbnails = {report: read_json((self.folder / report).with_name("thumbnails.json")) for report in finished}
-        page = render(
-            "table.html", **about, rows=self.rows, failures=self.failures, controls=self.controls, thumbnails=thumbnails
-        )
+        cells = [{**result, "cce_version": self._release(result)} for result in self.results]
+        facts = {"format_version": FORMAT_VERSION, **about, "cells": cells, "averages": averages}
         write_json(self.folder / TABLES[0], facts, overwrite=True)
-        for name, text in zip(TABLES[1:], (csv_text(self._csv_rows()), self.markdown(), page), strict=True):
+        for name, text in zip(
+            TABLES[1:], (csv_text(self._csv_rows()), self.markdown(), self._page(about)), strict=True
+        ):
             write_text(self.folder / name, text, overwrite=True)
 
 
+def _markdown(entry: Entry) -> str:
+    text = re.sub(r"([\\`*_\[\]<>|&~])", r"\\\1", " ".join(entry.text.split()))
+    if entry.link:
+        text = f"[{text}]({quote(entry.link)})"
+    if entry.verdict not in ("", "recovered"):
+        text += f" {entry.verdict}"
+    if entry.old_release:
+        text += f" (judged by CCE {entry.old_release})"
+    return f"{text} (paper: {entry.published})" if entry.published else text
+
+
 def _average(results: list[Result], arm: str) -> float | None:
-    values = [result["rates"][arm]["value"] for result in results if result["rates"][arm]]
+    values = [rate["value"] for result in results if (rate := result["rates"][arm])]
     return fmean(values) if values else None
 
 
-def _mean(results: list[Result], arms: list[str], published: Iterable[Any] = (None,)) -> Entry:
-    """Percentages; the published ones only if every cell has some."""
-    means, counted = (
-        [_average(results, arm) for arm in arms],
-        sum(bool(result["rates"][arms[-1]]) for result in results),
-    )
-    text = " / ".join("none" if mean is None else f"{100 * mean:.1f}".removesuffix(".0") for mean in means)
-    figures = [figure if isinstance(figure, list) else [figure] for figure in published]
-    theirs = "" if [None] in figures else " / ".join(f"{fmean(column):.1f}" for column in zip(*figures, strict=True))
-    return Entry(text + f" ({counted} of {len(results)})" * (0 < counted < len(results)), published=theirs)
+def _percentage(results: list[Result], arm: str) -> str:
+    mean = _average(results, arm)
+    if mean is None:
+        return "none"
+    text = f"{100 * mean:.1f}".removesuffix(".0")
+    counted = sum(1 for result in results if result["rates"][arm])
+    return text if counted == len(results) else f"{text} ({counted} of {len(results)})"
 
 
-def _entry(result: Result) -> Entry:
-    figures = _mean([result], ["erased", "inverted"], [result["published"]])
-    if not result["verdict"]:
-        return Entry("failed" if result["error"] else "to do", published=figures.published)
-    return Entry(figures.text, result["report"], result["verdict"], figures.published)
+def _mean(results: list[Result], arms: list[str], published: Sequence[Published | None] = (None,)) -> Entry:
+    """The arms' mean percentages, with the published ones only if every cell has some."""
+    text = " / ".join(_percentage(results, arm) for arm in arms)
+    figures = [figure if isinstance(figure, list) else [figure] for figure in published if figure is not None]
+    if len(figures) < len(published):
+        return Entry(text)
+    return Entry(text, published=" / ".join(f"{fmean(column):.1f}" for column in zip(*figures, strict=True)))
