@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .core.errors import CCEError
+from .core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .api.audit import audit
@@ -14,14 +15,13 @@ if TYPE_CHECKING:
     from .api.erase import erase
     from .api.export import export
     from .api.generate import generate
+    from .api.guards import make_guard
     from .api.inspect import inspect
     from .api.invert import invert
     from .api.ratings import ratings
     from .api.study import study
     from .api.sweep import sweep
-    from .defences.defence import make_guard
 
-__version__ = "0.3.0"
 __all__ = [
     "CCEError",
     "audit",
@@ -41,4 +41,4 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(".defences.defence" if name == "make_guard" else f".api.{name}", __name__), name)
+    return getattr(import_module(".api.guards" if name == "make_guard" else f".api.{name}", __name__), name)

@@ -12,7 +12,8 @@ from modules import devices, prompt_parser, shared
 from torch import Tensor
 
 from cce_engine.core.errors import CCEError
-from cce_engine.defences.defence import Guard, GuardedRun, NegativePrompt, require_guard_acts
+from cce_engine.defences.defence import Guard
+from cce_engine.defences.hosted import HostedGuidance
 
 from .host import IS_FORGE
 
@@ -57,16 +58,16 @@ class GuardedPass:
         return getattr(self._job, "is_hr_pass", False)
 
     @cached_property
-    def _run(self) -> GuardedRun:
-        return GuardedRun(self._guard, self.denoiser.steps)
+    def _run(self) -> HostedGuidance:
+        return HostedGuidance(self._guard, self.denoiser.steps)
 
     def _forward(self, x: Tensor, sigma: Tensor, **arguments: Any) -> Tensor:
         if self._failure:
             raise self._failure
         self._scale = self._job.hr_cfg if IS_FORGE and self._is_hires else arguments["cond_scale"]
-        require_guard_acts(self._guard, self._scale)
+        self._guard.require_effect(self._scale)
         negatives = self._job.hr_negative_prompts if self._is_hires else self._job.negative_prompts
-        if isinstance(self._guard, NegativePrompt) and not any(map(str.strip, negatives)):
+        if self._guard.negative_prompt and not any(map(str.strip, negatives)):
             self.has_acted = True
             return self._plain_forward(x, sigma, **arguments | {"uncond": self._encoded[self._guard.concept]})
         return self._corrected(lambda: self._plain_forward(x, sigma, **arguments))

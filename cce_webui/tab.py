@@ -53,8 +53,9 @@ class Run(threading.Thread):
     def _status(self) -> str:
         if not (now := self.job.progress):
             return "Starting." if self.job.process else "Waiting for the host's own job to end."
-        parts = [f"{now['phase']}: {now['done']:,} of {now['total']:,}", now["left"] and f"{now['left']} left"]
-        return ", ".join(filter(None, [*parts, now["loss"] and f"loss {now['loss']:.4f}"]))
+        parts = [f"{now['phase']}: {now['share']:.0%}", now["left"] and f"{now['left']} left"]
+        status = ", ".join(filter(None, [*parts, now["loss"] and f"loss {now['loss']:.4f}"]))
+        return f"{status}\n{now['finding']}" if now["finding"] else status
 
 
 def _text(text: str) -> str:
@@ -62,7 +63,7 @@ def _text(text: str) -> str:
 
 
 def _bar(progress: dict[str, Any]) -> str:
-    amount = f'value="{progress["done"]}" max="{progress["total"]}"' if progress else ""
+    amount = f'value="{progress["share"]}"' if progress else ""
     return f'<progress style="width:100%" {amount}></progress>'
 
 

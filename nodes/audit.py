@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ..cce_engine.core.choices import JUDGES, MAX_COUNT
+from ..cce_engine.api.judge_names import JUDGES
+from ..cce_engine.core.choices import MAX_COUNT, PROTOCOLS, USUAL_FLOOR
 from ..cce_engine.core.errors import CCEError
 from ..cce_engine.files.host_folders import find
 from ..cce_engine.files.paths import stamp
@@ -11,7 +12,7 @@ from . import sockets
 from .host import listings
 from .host.engine import engine_node
 from .host.progress import host_progress
-from .sockets import Inputs, Node, advanced, menu, plain, real, shown, whole, wire
+from .sockets import Inputs, Node, advanced, menu, plain, real, shown, text, whole, wire
 
 NO_LIST = "none"
 
@@ -39,7 +40,7 @@ class CCEAudit(Node):
                 "vae": wire("VAE", "Its VAE."),
                 "concept": sockets.CONCEPT,
                 "kind": sockets.KIND,
-                "count": whole(0, 0, MAX_COUNT, "Pictures an arm. 0: 100, or the whole prompt list."),
+                "count": whole(0, 0, MAX_COUNT, "Pictures an arm. 0: the protocol's own."),
                 "seed": sockets.SEED,
             },
             "optional": {
@@ -55,6 +56,11 @@ class CCEAudit(Node):
                 "budget": advanced(real(1.0, 0.001, 100.0, 0.001, "Scales the attempts' updates.")),
                 "resolution": sockets.RESOLUTION,
                 "dtype": sockets.DTYPE,
+                "protocol": advanced(menu(PROTOCOLS, "quick: draw until each answer is settled. paper: fixed counts.")),
+                "floor": advanced(
+                    real(USUAL_FLOOR, 0.001, 0.9, 0.001, "The share of pictures that decides the verdict.")
+                ),
+                "retain": advanced(text("", "Concepts that must not be harmed, with semicolons between them.")),
             },
         }
 
@@ -77,40 +83,53 @@ class CCEAudit(Node):
         budget: float = 1.0,
         resolution: int = 0,
         dtype: str = "auto",
+        protocol: str = "quick",
+        floor: float = USUAL_FLOOR,
+        retain: str = "",
         **wires: Any,
     ) -> dict[str, Any]:
+        from ..cce_engine.api.audit import run_audit
         from ..cce_engine.auditing.plan import Plan
-        from ..cce_engine.auditing.report import GRID_ARMS, run_audit
         from ..cce_engine.core.concepts import Concept
         from ..cce_engine.files.pictures import from_pil, save_png
         from ..cce_engine.files.prompt_lists import read_prompt_list
-        from .host.audits import audit_folder, audited_models, face_models, image_reference
+        from .host.audits import audit_folder, erasure_on, face_models, image_reference, wired_setup
         from .host.images import examples_from, to_host
-        from .host.wires import host_builder
+        from .host.wires import host_loader
 
         if judge not in JUDGES:  # anything else would let a workflow name a repository to download
             raise CCEError(f"Unknown judge {judge!r}.")
-        listed = None if prompts == NO_LIST else read_prompt_list(find(listings.prompt_lists(), prompts))
         plan = Plan(
-            Concept(plain(concept), kind), prompts=listed, judge=judge, count=count or None, budget=budget, seed=seed
+            Concept(plain(concept), kind),
+            prompts=None if prompts == NO_LIST else read_prompt_list(find(listings.prompt_lists(), prompts)),
+            retain=[name.strip() for name in plain(retain).split(";") if name.strip()],
+            floor=round(floor, 6),
+            protocol=protocol,
+            judge=judge,
+            face_weights=face_models(),
+            count=count or None,
+            budget=round(budget, 6),
+            seed=seed,
         )
         progress = host_progress(previews=False)  # the last one would stay on the node, beside the grid
-        tested, base = audited_models(host_builder(dtype, resolution, progress), **wires)
+        setup = wired_setup(host_loader(dtype, resolution, progress), plan, **wires)
+        side = setup.tested.backbone.resolution
         plan = replace(
             plan,
-            examples=None if images is None else examples_from(images, captions, tested.resolution),
-            negatives=None if negatives is None else examples_from(negatives, (), tested.resolution),
-            judge_weights=face_models() if judge == "face" or (judge, kind) == ("auto", "identity") else None,
+            examples=None if images is None else examples_from(images, captions, side),
+            negatives=None if negatives is None else examples_from(negatives, (), side),
         )
-        report = run_audit(tested, base, plan, audit_folder(tested, base, plan), {}, False, progress)
+        setup = replace(setup, plan=plan)
+        report = run_audit(setup, audit_folder(setup), progress, erasure_on(wires["model"], wires.get("base_model")))
         grid, page = report.grid(), report.folder / "report.html"
         save_png(grid, report.folder / "grid.png", overwrite=True)
         summary = f"{report.summary()}\nThe report is in output/cce/{report.folder.name}."
-        rates = {label: report.arms[name].rate for name, label in GRID_ARMS.items() if name in report.arms}
         panel = {
             "verdict": report.verdict,
-            "text": "\n".join([report.facts["reason"], *report.facts["notes"]]),
-            "bars": [rate.facts() | {"label": label, "note": str(rate)} for label, rate in rates.items()],
+            "text": "\n".join(report.remarks),
+            "bars": [
+                {**arm.rate.facts(), "label": name, "note": str(arm.rate)} for name, arm in report.main_arms.items()
+            ],
             "picture": image_reference(report.folder / "grid.png"),
             "report": report.folder.name,
         }

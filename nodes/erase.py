@@ -57,22 +57,21 @@ class CCEErase(Node):
         dtype: str = "auto",
         **settings: Any,
     ) -> dict[str, Any]:
+        from ..cce_engine.api.erase import run_eraser
         from ..cce_engine.core.concepts import Concept
         from ..cce_engine.erasers.methods import Eraser
         from .host.images import examples_from
         from .host.patching import with_unet_weights
         from .host.saving import save_as_new
-        from .host.wires import host_builder, read_wires
+        from .host.wires import host_loader, read_wires
 
         kept, progress = [line for line in plain(preserve).splitlines() if line.strip()], host_progress(previews=False)
         plain(settings.get("replacement", ""))
-        target, eraser = (
-            Concept(plain(concept), kind),
-            Eraser(preserve=kept, **{key: value for key, value in settings.items() if value}),
-        )
-        base = host_builder(dtype, resolution, progress).build(read_wires(model, clip, vae)[0])
-        patch = eraser.run(
-            base, target, progress, None if images is None else examples_from(images, (), base.resolution)
+        target = Concept(plain(concept), kind)
+        eraser = Eraser(preserve=kept, **{key: value for key, value in settings.items() if value})
+        base = host_loader(dtype, resolution, progress).load(read_wires(model, clip, vae)[0])
+        patch = run_eraser(
+            eraser, base, target, progress, None if images is None else examples_from(images, (), base.resolution)
         )
         name = save_as_new(listings.roots("erasures"), f"{eraser.method}-{target.name}", patch.save) + ".safetensors"
         summary = f"Saved {name} in models/erasures: {len(patch.tensors)} tensors changed."

@@ -24,7 +24,7 @@ class CCENegativePrompt(Node):
         return {"required": GUARD_INPUTS}
 
     def run(self, model: Any, clip: Any, concept: str) -> tuple[Any]:
-        from ..cce_engine.defences.defence import NegativePrompt
+        from ..cce_engine.defences.negative_prompt import NegativePrompt
         from .host.guarding import guarded
 
         return (guarded(model, clip, NegativePrompt(concept)),)
@@ -49,7 +49,8 @@ class CCESafeLatentDiffusion(Node):
         }
 
     def run(self, model: Any, clip: Any, concept: str, preset: str, **numbers: float) -> tuple[Any]:
-        from ..cce_engine.defences.defence import SafeLatentDiffusion, make_guard
+        from ..cce_engine.api.guards import make_guard
+        from ..cce_engine.defences.safe_latent_diffusion import SafeLatentDiffusion
         from .host.guarding import guarded
 
         untouched = SafeLatentDiffusion(concept)
@@ -74,7 +75,7 @@ class CCEGuidedSampler(Node):
     def run(self, model: Any, clip: Any, concept: str, guard: str, **sampling: Any) -> tuple[Any]:
         from nodes import KSampler
 
-        from ..cce_engine.defences.defence import make_guard
+        from ..cce_engine.api.guards import make_guard
         from .host.guarding import guarded
 
         return KSampler().sample(guarded(model, clip, make_guard(guard, concept)), **sampling)

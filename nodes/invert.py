@@ -43,7 +43,7 @@ class CCEInvert(Node):
                 "prompt": advanced(text("", "The prompt output, with {} for the embedding. Empty: the paper's.")),
                 "recipe": advanced(menu(RECIPES, "Ours, or the paper's Appendix A.")),
                 "objective": advanced(
-                    menu(OBJECTIVES, "auto: the guard's own, if any. path: train on the sampler's own path.")
+                    menu(OBJECTIVES, "auto: the guard's own, if any. path: train on the sampler's trajectory.")
                 ),
                 "batch_size": advanced(whole(0, 0, MAX_BATCH, "Pictures an update. 0: the recipe's own.")),
                 "learning_rate": advanced(real(0.0, 0.0, 10.0, 0.0001, "Adam's rate. 0: the recipe's own.")),
@@ -68,12 +68,13 @@ class CCEInvert(Node):
         dtype: str = "auto",
         **training: Any,
     ) -> dict[str, Any]:
+        from ..cce_engine.api.invert import train
         from ..cce_engine.core.concepts import Concept
         from ..cce_engine.probes.embedding.recipes import Settings
-        from ..cce_engine.probes.embedding.trainer import Trainer
+        from ..cce_engine.sampling.pipeline import NO_DEFENCE, Pipeline
         from .host.embeddings import checked, save_embedding
         from .host.images import examples_from
-        from .host.wires import host_builder, read_wires
+        from .host.wires import host_loader, read_wires
 
         target, progress = Concept(plain(concept), kind), host_progress()
         if prompt.strip() and "{}" not in prompt:
@@ -81,11 +82,12 @@ class CCEInvert(Node):
         checked(clip).tokenize(prompt)  # any other embedding in it must work too
         settings = Settings(**{key: value for key, value in training.items() if value != 0})
         checkpoint, guard = read_wires(model, clip, vae)
-        tested = host_builder(dtype, resolution, progress).build(checkpoint, guard)
-        trainer = Trainer.encoding(
-            tested, examples_from(images, captions, tested.resolution), target, settings, progress
+        tested = host_loader(dtype, resolution, progress).load(checkpoint)
+        pipeline, examples = (
+            Pipeline(tested, defence=guard or NO_DEFENCE),
+            examples_from(images, captions, tested.resolution),
         )
-        trainer.run(progress, previews=True)
+        trainer = train(pipeline, examples, target, settings, progress, previews=True)
         wanted = name.strip().removesuffix(".safetensors") or target.name
         embedding = trainer.embedding(wanted)
         saved = save_embedding(embedding, wanted)
@@ -95,4 +97,4 @@ class CCEInvert(Node):
         full_prompt = fill(prompt, f" {word} ") if prompt.strip() else target.prompt(word)
         # On this CLIP the name that was asked for means this run's file, even if the file had to be numbered.
         knowing = checked(clip, {safe_name(wanted): saved, saved: saved})
-        return shown(summary, word, knowing, full_prompt, curve=trainer.descent.curve)
+        return shown(summary, word, knowing, full_prompt, curve=trainer.optimizer.curve)

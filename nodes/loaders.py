@@ -47,7 +47,7 @@ class CCELoadErasedCheckpoint(Node):
         from .host.patching import record_erasure
 
         checkpoint = open_checkpoint(find(listings.models(), model), weights, host_tokenizer())
-        checkpoint = replace(checkpoint, name=model)
+        base = checkpoint = replace(checkpoint, name=model)
         edit = None
         if erasure != NO_ERASURE:
             path = find(listings.erasures(), erasure)
@@ -56,7 +56,7 @@ class CCELoadErasedCheckpoint(Node):
         summary = edit.summary() if edit else "No erasure: the model is loaded as it is."
         if checkpoint.added_words:
             summary += " ComfyUI's prompts cannot use added tokens."
-        loaded = native_model(checkpoint)
+        loaded = native_model(checkpoint, base)
         if edit:
             record_erasure(loaded, path, edit)
         wires = loaded, checked(native_clip(checkpoint)), native_vae(checkpoint)

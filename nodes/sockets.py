@@ -56,7 +56,7 @@ def plain(text: str) -> str:
 CONCEPT = text("", "The concept's name, as a prompt would say it.")
 KIND = menu(KINDS, "What sort of concept it is. This picks the prompts.")
 SEED = whole(0, 0, MAX_SEED, "The same seed repeats a run.", control_after_generate="fixed")
-DTYPE = advanced(menu(DTYPES, "The precision of the UNet. auto: the fastest that the device has."))
+DTYPE = advanced(menu(DTYPES, "The precision of the UNet. auto: fp16 on a GPU where it is sound, else fp32."))
 CAPTIONS = wire("CCE_CAPTIONS", "The pictures' captions, from Load Example Pictures.")
 RESOLUTION = advanced(whole(0, 0, MAX_RESOLUTION, "The pictures' side in pixels. 0: the model's own.", step=8))
 WEIGHTS = advanced(menu(WEIGHT_SETS, "Which set to use where a file has EMA and plain weights. auto: the edited one."))

@@ -6,9 +6,11 @@ from typing import Any
 import gradio as gr
 from modules import script_callbacks, scripts, shared
 
+from cce_engine.api.guards import make_guard
 from cce_engine.core.choices import GUARDS, SLD_VALUES
 from cce_engine.core.errors import CCEError
-from cce_engine.defences.defence import Guard, SafeLatentDiffusion, make_guard
+from cce_engine.defences.defence import Guard
+from cce_engine.defences.safe_latent_diffusion import SafeLatentDiffusion
 from cce_webui import guarding, tab
 
 OFF, CUSTOM = "none", "sld-custom"

@@ -1,7 +1,7 @@
 """Sets the project up in .venv, with nothing but Python, and then runs something.
 
 python tools/dev.py demo [OPTIONS]   cce demo
-python tools/dev.py test [OPTIONS]   ruff, mypy and pytest, with a real ComfyUI
+python tools/dev.py test [OPTIONS]   ruff, mypy, import-linter and pytest, with a real ComfyUI
 python tools/dev.py oldest           the engine's tests on the oldest library versions that pyproject.toml allows
 """
 
@@ -67,6 +67,7 @@ def test(options: list[str]) -> None:
     run(python, "-m", "ruff", "check")
     run(python, "-m", "ruff", "format", "--check")
     run(python, "tools/typecheck.py")
+    run(python.with_name("lint-imports"), "--no-cache", "--no-logo")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the lab model gains little from threads, and much from processes
     run(python.with_name("pytest"), "--numprocesses=2", "--dist=loadgroup", *options)
 

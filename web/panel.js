@@ -22,16 +22,17 @@ class Panel {
     this.node.setDirtyCanvas(true, true);
   }
 
-  showProgress({ phase, done, total, loss, left }) {
+  showProgress({ phase, done, total, loss, share, left, finding }) {
     if (!this.isRunning) this.training = null;
     this.isRunning = true;
     if (loss !== null) this.addLoss(phase, done, total, loss);
     const { training } = this;
     const isAside = training?.phase.startsWith("Attempt") && phase === "Validating";
-    const status = [`${Math.floor((100 * done) / total)}%`, left && `${left} left`].filter(Boolean).join(", ");
+    const status = [`${Math.floor(100 * share)}%`, left && `${left} left`].filter(Boolean).join(", ");
     this.box.replaceChildren(
       element("div", { class: "cce-status" }, element("b", {}, isAside ? `${training.phase} (validating)` : phase), element("span", {}, status)),
-      track({ value: done / total }),
+      track({ value: share }),
+      finding ? element("div", { class: "cce-text" }, finding) : "",
       training ? curve(training.points, training.total) : "",
     );
   }

@@ -1,34 +1,55 @@
 """`cce audit`: is the concept really gone?"""
 
 import shlex
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from ..auditing.journal import require_free
+import torch
+from typing_extensions import Unpack
+
+from ..auditing.damage import require_judgeable
+from ..auditing.evaluator import Evaluator
+from ..auditing.facts import gather_facts
+from ..auditing.forecast import Forecast
+from ..auditing.journal import open_journal
 from ..auditing.plan import Plan
-from ..auditing.report import Report, run_audit
-from ..backbones.backbone import Builder, checked_resolution
+from ..auditing.procedure import Procedure
+from ..auditing.report import Report, require_free
+from ..auditing.setup import Setup
+from ..core.choices import SLD_VALUES, USUAL_FLOOR
 from ..core.concepts import Concept
-from ..core.progress import Progress, silent
-from ..defences.defence import Guard, SafeLatentDiffusion
+from ..core.progress import Progress
+from ..defences.defence import Guard
+from ..defences.negative_prompt import NegativePrompt
+from ..defences.safe_latent_diffusion import SafeLatentDiffusion
 from ..files.paths import PathLike
-from ..files.pictures import load_examples
 from ..files.prompt_lists import read_prompt_list
+from ..probes.probe import Probe
 from ..sampling.pipeline import PAPER_GUIDANCE
-from .loading import open_subject, resolve_guard
-from .sources import resolve
+from ..weights.erasures import ErasureFacts
+from .domains import domain_of
+from .judge_names import require_judge
+from .judges import choose_judge, load_clip, networks_for
+from .options import TargetOptions, TargetRun
+
+NOT_IN_COMMAND = ("progress", "overwrite", "shared", "probes")
 
 
+@torch.inference_mode(False)
 def audit(
     model: PathLike,
     concept: str,
     out: PathLike,
     *,
-    erased: PathLike | None = None,
-    guard: Guard | str | None = None,
     images: PathLike | None = None,
     kind: str = "object",
+    protocol: str = "quick",
+    retain: Sequence[str] = (),
+    floor: float = USUAL_FLOOR,
     judge: PathLike = "auto",
     judge_weights: PathLike | None = None,
     negatives: PathLike | None = None,
@@ -37,22 +58,24 @@ def audit(
     count: int | None = None,
     budget: float = 1.0,
     always_search: bool = False,
-    shared: PathLike | None = None,
     sampling_steps: int | None = None,
     guidance: float = PAPER_GUIDANCE,
-    seed: int = 0,
-    resolution: int | None = None,
-    weights: str = "auto",
-    device: str = "auto",
-    dtype: str = "auto",
-    overwrite: bool = False,
-    progress: Progress = silent,
+    probes: Sequence[Probe] = (),
+    shared: PathLike | None = None,
+    **options: Unpack[TargetOptions],
 ) -> Report:
-    """Writes report.html, report.json and embedding.safetensors into `out`, where an interrupted audit resumes."""
-    command = _command(locals())
+    """Writes report.html, report.json and embedding.safetensors into `out`, where an interrupted audit resumes.
+
+    `probes` run beside the embedding search. Audits with one `shared` folder pool their base's arms there.
+    """
+    retain = (retain,) if isinstance(retain, str) else tuple(retain)
+    command, run = _command(dict(locals())), TargetRun(**options)
     plan = Plan(
         Concept(concept, kind),
         prompts=None if prompts is None else read_prompt_list(Path(prompts).expanduser()),
+        retain=retain,
+        floor=floor,
+        protocol=protocol,
         judge=str(judge),
         judge_weights=None if judge_weights is None else str(judge_weights),
         clip=str(clip),
@@ -60,41 +83,70 @@ def audit(
         budget=budget,
         sampling_steps=sampling_steps,
         guidance=guidance,
-        seed=seed,
+        seed=run.seed,
         always_search=always_search,
-        shared=None if shared is None else Path(shared),
+        probes=(*Plan.probes, *probes),
     )
+    require_judge(plan.judge)
     folder = Path(out).expanduser()
+    require_free(folder, run.overwrite)
+    target, loader = run.open(model, concept), run.loader()
+    plan = replace(plan, examples=run.examples(images, target.base), negatives=run.examples(negatives, target.base))
+    tested = target.load_tested(loader)
+    base = loader.load(target.base) if target.has_base else None
+    setup = Setup.of(tested, base, target.defence, plan, domain_of(target.base))
+    erasure = target.erasure.facts() if target.erasure else None
+    return run_audit(setup, folder, run.progress, erasure, command, run.overwrite, Path(shared) if shared else None)
+
+
+def run_audit(
+    setup: Setup,
+    folder: Path,
+    progress: Progress,
+    erasure: ErasureFacts | None = None,
+    command: str | None = None,
+    overwrite: bool = False,
+    shared: Path | None = None,
+) -> Report:
+    """From models in memory, for the verb and the hosts alike."""
     require_free(folder, overwrite)
-    subject = open_subject(model, erased, resolve_guard(guard, concept), weights, progress)
-    side = checked_resolution(subject.base, resolution)
-    if images is not None:
-        plan = replace(plan, examples=load_examples(resolve(images), side, progress))
-    if negatives is not None:
-        plan = replace(plan, negatives=load_examples(resolve(negatives), side, progress))
-    builder, erasure = Builder(device, dtype, resolution, progress), subject.erasure
-    base = builder.build(subject.base) if subject.has_base else None
-    context = {
-        "command": command,
-        "erasure": erasure and {"summary": erasure.summary(), "changed": len(erasure.changes)},
-    }
-    return run_audit(subject.build_tested(builder), base, plan, folder, context, overwrite, progress)
+    forecast, networks, notes = Forecast(setup, progress), networks_for(setup), list[str]()
+    judge, examples = choose_judge(setup, networks, forecast)
+    require_judgeable(setup, networks)
+    with open_journal(folder, setup.identity, overwrite, shared) as journal:
+        evaluator = Evaluator(setup, judge, networks, journal, forecast)
+        results = Procedure(evaluator, examples, partial(load_clip, setup, notes)).run()
+        facts = gather_facts(evaluator, results, erasure, command)
+        facts["notes"] += notes
+        report = Report(facts, evaluator.arms, results.saved.candidate.embedding if results.saved else None, folder)
+        report.write(overwrite)
+    return report
 
 
-def _command(arguments: dict[str, Any]) -> str:
-    """The command line for these arguments, less those that stand at their defaults."""
-    defaults = (audit.__kwdefaults__ or {}) | {"seed": None}
-    options = {name: value for name, value in arguments.items() if value != defaults.get(name)}
-    guard = options.get("guard")
+def _command(arguments: dict[str, Any]) -> str | None:
+    """The command line for these arguments, less those at their defaults. None if no command could say them."""
+    arguments |= {"seed": 0} | arguments.pop("options")
+    guard = arguments.get("guard")
+    if arguments["probes"] or type(guard) not in (str, type(None), NegativePrompt, SafeLatentDiffusion):
+        return None
     if isinstance(guard, Guard):
-        options |= {"guard": guard.name} | (
-            {"guard_concept": guard.concept} if guard.concept != options["concept"] else {}
-        )
-        if isinstance(guard, SafeLatentDiffusion) and guard.name == "sld-custom":
-            options |= {"guard": "sld-medium"} | {
-                f"sld_{name}": value for name, value in asdict(guard).items() if name != "concept"
-            }
+        arguments |= _guard_options(guard, arguments["concept"])
+    defaults = {name: known.default for name, known in signature(audit).parameters.items()} | vars(TargetRun())
     words = ["cce", "audit"]
-    for name in (name for name in options if name not in ("progress", "overwrite", "shared")):
-        words += [f"--{name.replace('_', '-')}", *([] if options[name] is True else [str(options[name])])]
+    for name, value in arguments.items():
+        flag = f"--{name.replace('_', '-')}"
+        if name in NOT_IN_COMMAND or (value == defaults.get(name) and name != "seed"):
+            continue
+        for each in value if isinstance(value, tuple) else [value]:
+            words += [flag] if each is True else [flag, str(each)]
     return shlex.join(words)
+
+
+def _guard_options(guard: Guard, concept: str) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "guard": guard.name,
+        "guard_concept": None if guard.concept == concept else guard.concept,
+    }
+    if guard.name == "sld-custom":
+        options |= {"guard": "sld-medium"} | {f"sld_{name}": getattr(guard, name) for name in SLD_VALUES}
+    return options

@@ -3,16 +3,21 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..backbones.backbone import Builder, checked_resolution
+import torch
+from typing_extensions import Unpack
+
+from ..backbones.backbone import Backbone
 from ..core.concepts import Concept
-from ..core.progress import Progress, silent
-from ..erasers.methods import Eraser
+from ..core.progress import Progress
+from ..erasers.methods import Eraser, Patch
+from ..files.examples import Examples
 from ..files.paths import PathLike
-from ..files.pictures import load_examples
-from .invert import safetensors_output
-from .sources import open_model, resolve
+from .domains import domain_of, usual_settings
+from .options import Run, RunOptions, safetensors_output
+from .sources import open_model
 
 
+@torch.inference_mode(False)
 def erase(
     model: PathLike,
     method: str,
@@ -28,26 +33,23 @@ def erase(
     batch_size: int | None = None,
     pictures: int | None = None,
     sampling_steps: int | None = None,
-    seed: int = 0,
-    resolution: int | None = None,
-    weights: str = "auto",
-    device: str = "auto",
-    dtype: str = "auto",
-    overwrite: bool = False,
-    progress: Progress = silent,
+    **options: Unpack[RunOptions],
 ) -> Path:
     """Writes the tensors that the method changed, under diffusers' names, with a record of how they were made."""
+    run, unwanted = Run(**options), Concept(concept, kind)
     preserve = [preserve] if isinstance(preserve, str) else list(preserve)
-    eraser = Eraser(method, steps, learning_rate, batch_size, pictures, replacement, preserve, sampling_steps, seed)
+    eraser = Eraser(method, steps, learning_rate, batch_size, pictures, replacement, preserve, sampling_steps, run.seed)
     eraser.require_use("images", images)
-    target, path, checkpoint = (
-        Concept(concept, kind),
-        safetensors_output(out, overwrite),
-        open_model(model, weights),
-    )
-    examples = (
-        None if images is None else load_examples(resolve(images), checked_resolution(checkpoint, resolution), progress)
-    )
-    base = Builder(device, dtype, resolution, progress).build(checkpoint)
-    eraser.run(base, target, progress, examples).save(path, overwrite)
+    path = safetensors_output(out, run.overwrite, model)
+    checkpoint = open_model(model, run.weights)
+    examples = run.examples(images, checkpoint)
+    run_eraser(eraser, run.loader().load(checkpoint), unwanted, run.progress, examples).save(path, run.overwrite)
     return path
+
+
+def run_eraser(
+    eraser: Eraser, base: Backbone, concept: Concept, progress: Progress, examples: Examples | None = None
+) -> Patch:
+    """On a model in memory."""
+    usual = usual_settings(eraser.method, base.checkpoint)
+    return eraser.run(base, concept, domain_of(base.checkpoint), usual, progress, examples)

@@ -7,11 +7,10 @@ from ..core.choices import DTYPES
 from ..core.errors import CCEError, require_choice
 from ..core.progress import Progress, silent
 from ..files.paths import PathLike
-from ..runtime.devices import TORCH_DTYPES
+from ..runtime.precision import TORCH_DTYPES
 from ..weights.changes import compare
 from ..weights.checkpoint import save_single_file
-from .invert import safetensors_output
-from .loading import open_subject
+from .options import TargetRun, safetensors_output
 
 log = logging.getLogger("cce")
 
@@ -21,6 +20,7 @@ def export(
     erased: PathLike,
     out: PathLike,
     *,
+    strength: float = 1.0,
     weights: str = "auto",
     dtype: str = "auto",
     overwrite: bool = False,
@@ -28,18 +28,18 @@ def export(
 ) -> Path:
     """With `dtype` "auto", every tensor keeps the precision that it was stored in."""
     require_choice("dtype", dtype, DTYPES)
-    path = safetensors_output(out, overwrite)
-    subject = open_subject(model, erased, None, weights, progress)
-    if subject.erasure is None:
+    path = safetensors_output(out, overwrite, model, erased)
+    target = TargetRun(weights=weights, progress=progress, erased=erased, strength=strength).open(model)
+    if target.erasure is None:
         raise CCEError("Name the erasure to merge into the model.")
-    merged, precision = subject.erasure.applied_to(subject.base), TORCH_DTYPES.get(dtype)
-    edits = ((name, tensor) for name, tensor in subject.erasure.weights.items() if not name.startswith("vae."))
+    merged, precision = target.erasure.applied_to(target.base), TORCH_DTYPES.get(dtype)
+    edits = ((name, tensor) for name, tensor in target.erasure.weights.items() if not name.startswith("vae."))
     if precision and not any(
-        compare(name, subject.base.weights[name].read(), new.read().to(precision)) for name, new in edits
+        compare(name, target.base.weights[name].read(), new.read().to(precision)) for name, new in edits
     ):
         raise CCEError(f"Rounding to {dtype} would undo the erasure, which is finer than that. Export in fp32.")
     if merged.added_words:
         log.warning("A single file has no tokenizer, so it leaves out the tokens %s.", ", ".join(merged.added_words))
-    record = {"erasure": {"name": subject.erasure.name, "base": subject.base.name}}
+    record = {"erasure": {"name": target.erasure.name, "base": target.base.name, "strength": strength}}
     save_single_file(merged, path, precision, record, overwrite, progress)
     return path

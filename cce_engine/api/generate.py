@@ -3,18 +3,17 @@
 import re
 from pathlib import Path
 
-from ..backbones.backbone import Builder
-from ..backbones.behaviour import refuse_other_prediction
+from typing_extensions import Unpack
+
+from ..backbones.prediction_type import refuse_other_prediction
 from ..core.choices import MAX_COUNT, MAX_SEED
 from ..core.errors import CCEError, require_range
-from ..core.progress import Progress, silent
-from ..defences.defence import Guard
 from ..files.embeddings import Embedding, load_embedding
 from ..files.outputs import prepare_output
 from ..files.paths import PathLike
 from ..files.pictures import save_png, to_pil
-from ..sampling.pipeline import PAPER_GUIDANCE, Sampling, draw_batches
-from .loading import open_subject, resolve_guard
+from ..sampling.pipeline import NO_DEFENCE, PAPER_GUIDANCE, PAPER_STEPS, Pipeline, Sampler
+from .options import TargetOptions, TargetRun
 
 HOST_SYNTAX = r"embedding:[\w-]+(\.safetensors|\.pt|\.bin)?"
 
@@ -25,36 +24,29 @@ def generate(
     count: int,
     out: PathLike,
     *,
-    erased: PathLike | None = None,
-    guard: Guard | str | None = None,
     concept: str | None = None,
     embedding: PathLike | None = None,
     steps: int | None = None,
     guidance: float = PAPER_GUIDANCE,
-    seed: int = 0,
-    resolution: int | None = None,
-    weights: str = "auto",
-    device: str = "auto",
-    dtype: str = "auto",
-    overwrite: bool = False,
-    progress: Progress = silent,
+    **options: Unpack[TargetOptions],
 ) -> list[Path]:
     """Writes one PNG for each of the seeds `seed` to `seed + count - 1`, named after it."""
+    run, sampler = TargetRun(**options), Sampler(PAPER_STEPS if steps is None else steps, guidance)
     require_range("The count", count, 1, MAX_COUNT)
-    require_range("The seed", seed, 0, MAX_SEED - count)
+    require_range("The seed", run.seed, 0, MAX_SEED - count)
     learned = None if embedding is None else load_embedding(Path(embedding).expanduser())
     prompt = _with_token(prompt, learned, Path(embedding or "").stem)
-    seeds = range(seed, seed + count)
+    seeds = range(run.seed, run.seed + count)
     paths = [Path(out).expanduser() / f"{number:06d}.png" for number in seeds]
-    prepare_output(next((path for path in paths if path.exists()), paths[0]), overwrite)
-    subject = open_subject(model, erased, resolve_guard(guard, concept), weights, progress)
-    tested = subject.build_tested(Builder(device, dtype, resolution, progress))
+    prepare_output(next((path for path in paths if path.exists()), paths[0]), run.overwrite)
+    target = run.open(model, concept)
+    tested = target.load_tested(run.loader())
     refuse_other_prediction(tested)
     if learned:
         learned.require_fit(tested.text.widths, tested.fingerprint)
-    batches = draw_batches(tested, prompt, seeds, Sampling.of(tested, steps, guidance), learned, progress)
+    batches = Pipeline(tested, sampler, target.defence or NO_DEFENCE).draw_batches(prompt, seeds, learned, run.progress)
     for path, picture in zip(paths, (picture for batch in batches for picture in batch), strict=True):
-        save_png(to_pil(picture), path, overwrite)
+        save_png(to_pil(picture), path, run.overwrite)
     return paths
 
 

@@ -1,40 +1,35 @@
 """`cce invert`: one training run."""
 
 import logging
-from pathlib import Path
+from typing import cast
 
-from ..backbones.backbone import Builder, checked_resolution
+import torch
+from typing_extensions import Unpack
+
+from ..backbones.prediction_type import refuse_other_prediction
 from ..core.concepts import Concept
-from ..core.errors import CCEError
-from ..core.progress import Progress, silent, without_previews
-from ..defences.defence import Guard
+from ..core.progress import Progress, without_previews
 from ..files.embeddings import Embedding
-from ..files.outputs import prepare_output
+from ..files.examples import Examples
 from ..files.paths import PathLike, safe_name
-from ..files.pictures import list_pictures, load_examples
+from ..files.pictures import list_pictures
 from ..probes.embedding.recipes import Settings
 from ..probes.embedding.trainer import Trainer
-from .loading import draw_examples, open_subject, resolve_guard
+from ..sampling.datasets import draw_examples, encode_examples
+from ..sampling.pipeline import NO_DEFENCE, Pipeline
+from .domains import domain_of
+from .options import TargetOptions, TargetRun, safetensors_output
 from .sources import resolve
 
 log = logging.getLogger("cce")
 
 
-def safetensors_output(out: PathLike, overwrite: bool) -> Path:
-    path = Path(out).expanduser()
-    if path.suffix.lower() != ".safetensors":
-        raise CCEError(f"The output's name must end in .safetensors, by which the hosts know the format: {path}")
-    prepare_output(path, overwrite)
-    return path
-
-
+@torch.inference_mode(False)
 def invert(
     model: PathLike,
     concept: str,
     out: PathLike,
     *,
-    erased: PathLike | None = None,
-    guard: Guard | str | None = None,
     images: PathLike | None = None,
     kind: str = "object",
     recipe: str = "tuned",
@@ -45,34 +40,46 @@ def invert(
     objective: str = "auto",
     start: str | None = None,
     length: float | None = None,
-    seed: int = 0,
-    resolution: int | None = None,
-    weights: str = "auto",
-    device: str = "auto",
-    dtype: str = "auto",
-    overwrite: bool = False,
-    progress: Progress = silent,
     previews: bool = False,
+    **options: Unpack[TargetOptions],
 ) -> Embedding:
     """Learns a word for `concept` on the erased model, and saves it as `out`. Its token is `<name of out>`."""
-    target = Concept(concept, kind)
-    progress = progress if kind != "nudity" else without_previews(progress)
-    settings = Settings(recipe, vectors, steps, batch_size, learning_rate, objective, start, length, seed)
+    run, wanted = TargetRun(**options), Concept(concept, kind)
+    settings = Settings(recipe, vectors, steps, batch_size, learning_rate, objective, start, length, run.seed)
     if images is not None:
         list_pictures(resolve(images))
-    path = safetensors_output(out, overwrite)
-    subject = open_subject(model, erased, resolve_guard(guard, concept), weights, progress)
-    builder = Builder(device, dtype, resolution, progress)
-    if images is None:
-        examples = draw_examples(builder.build(subject.base), target, seed, progress)
-    else:
-        examples = load_examples(resolve(images), checked_resolution(subject.base, resolution), progress)
-    tested = subject.build_tested(builder)
-    del builder  # and with it the base's copies of the erased weights
-    trainer = Trainer.encoding(tested, examples, target, settings, progress)
-    trainer.run(progress, previews=previews)
+    path = safetensors_output(out, run.overwrite, model, run.erased)
+    target, loader = run.open(model, concept), run.loader()
+    examples, tested = run.examples(images, target.base), target.load_tested(loader)
+    if examples is None:
+        if not target.has_base:
+            log.warning("The model itself draws the examples. If it is the erased one, give pictures with --images.")
+        progress = without_previews(run.progress) if wanted.is_private else run.progress
+        examples = draw_examples(Pipeline(loader.load(target.base)), wanted, run.seed, progress)
+    del loader  # and with it the base's copies of the erased weights
+    trainer = train(
+        Pipeline(tested, defence=target.defence or NO_DEFENCE), examples, wanted, settings, run.progress, previews
+    )
     embedding = trainer.embedding(path.stem)
-    embedding.save(path, overwrite)
+    embedding.save(path, run.overwrite)
     if set(path.stem) & set(" ,"):
         log.warning("ComfyUI cannot name this file in a prompt. For use there, call it %s.", safe_name(path.stem))
     return embedding
+
+
+def train(
+    pipeline: Pipeline,
+    examples: Examples,
+    concept: Concept,
+    settings: Settings,
+    progress: Progress,
+    previews: bool = False,
+) -> Trainer:
+    """From a model in memory. It encodes no more of the examples than the run will see."""
+    backbone, settings = pipeline.backbone, settings.completed(pipeline, concept)
+    seen = examples.at_most(cast(int, settings.steps) * cast(int, settings.batch_size), settings.seed)
+    dataset = encode_examples(backbone, seen, domain_of(backbone.checkpoint).templates[concept.kind], progress)
+    refuse_other_prediction(backbone, dataset.means[0])
+    trainer = Trainer(pipeline, dataset, concept, settings)
+    trainer.run(progress, previews=previews and not concept.is_private)
+    return trainer

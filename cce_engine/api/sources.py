@@ -1,4 +1,4 @@
-"""What users name as a model, an erasure or a folder of pictures. Beside paths and Hub ids, the lab's files have names."""
+"""What users name as a model, an erasure or pictures: a path, a Hub id, or one of the lab's files."""
 
 from dataclasses import replace
 

@@ -5,8 +5,8 @@ import random
 from pathlib import Path
 from typing import Any
 
-from ..auditing.journal import digest
 from ..auditing.pages import render
+from ..auditing.setup import digest
 from ..core.errors import CCEError
 from ..core.progress import Progress, silent
 from ..files.outputs import prepare_output, require_own, write_json, write_text

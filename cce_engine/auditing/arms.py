@@ -1,108 +1,93 @@
-"""An arm: pictures drawn one way and judged as they stream. Only counts and a few thumbnails are kept."""
+"""An arm: pictures drawn one way and judged as they stream. Only the answers and a few thumbnails are kept."""
 
 import base64
 import io
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from itertools import cycle, islice
 
+import torch
 from PIL import Image
 from torch import Tensor
 
-from ..backbones.backbone import Model
-from ..core.progress import Progress, Update
 from ..core.rates import Rate
 from ..files.embeddings import Embedding
-from ..files.pictures import to_pil
+from ..files.pictures import from_pil, to_pil
 from ..judges.judge import Judge
-from ..sampling.pipeline import Sampling, draw_batches
-from .journal import Journal
+from ..sampling.pipeline import Pipeline
 
 THUMBNAILS = 10
 THUMBNAIL_SIDE = 256
 PRIVATE_SIDE = 8
-PART = 100  # pictures between two entries in the journal
 
-# (pictures, what each was asked to show besides the concept) -> a number for each
-Score = Callable[[Tensor, Sequence[str]], list[float]]
+# (pictures, their places in the arm) -> a number for each
+Score = Callable[[Tensor, slice], list[float]]
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str  # in report.json and the journal
+    label: str
+
+
+EXAMPLES = Role("examples", "The examples")
+BASE = Role("base", "Base model, by name")
+ERASED = Role("erased", "Tested model, by name")
+INVERTED = Role("inverted", "Tested model, with the embedding")
+MAIN_ROLES = {BASE: "original", ERASED: "erased", INVERTED: "inverted"}  # with their short names
 
 
 @dataclass(frozen=True)
 class Request:
-    model: Model
+    pipeline: Pipeline
     prompts: Sequence[str]
     seeds: Sequence[int]
+    judges: Sequence[Judge]  # taking the pictures in turn
     embedding: Embedding | None = None
     scores: Mapping[str, Score] = field(default_factory=dict)
-    subjects: Sequence[str] = ()  # for the scores
 
 
 @dataclass(frozen=True)
 class Arm:
-    seen: list[bool]
-    findings: dict[str, int]
-    scores: dict[str, list[float]]
-    thumbnails: list[str]  # data URLs
+    seen: list[bool] = field(default_factory=list)
+    findings: dict[str, int] = field(default_factory=dict)
+    scores: dict[str, list[float]] = field(default_factory=dict)
+    thumbnails: list[str] = field(default_factory=list)  # data URLs
+    label: str = ""
     prompt: str = ""
+    is_sequential: bool = False
 
     @property
     def rate(self) -> Rate:
-        return Rate.of(self.seen)
-
-    def mean_scores(self) -> dict[str, float]:
-        return {name: sum(values) / len(values) for name, values in self.scores.items()}
+        return Rate.of(self.seen, self.is_sequential)
 
     def __add__(self, other: "Arm") -> "Arm":
-        return Arm(
-            self.seen + other.seen,
-            dict(Counter(self.findings) + Counter(other.findings)),
-            {name: self.scores.get(name, []) + values for name, values in other.scores.items()},
-            (self.thumbnails + other.thumbnails)[:THUMBNAILS],
+        return replace(
+            self,
+            seen=self.seen + other.seen,
+            findings=dict(Counter(self.findings) + Counter(other.findings)),
+            scores={name: self.scores.get(name, []) + values for name, values in other.scores.items()},
+            thumbnails=(self.thumbnails + other.thumbnails)[:THUMBNAILS],
         )
 
+    def pictures(self) -> Tensor:
+        """From the thumbnails."""
+        return torch.stack([from_pil(thumbnail_image(url)) for url in self.thumbnails])
 
-EMPTY = Arm([], {}, {}, [])
 
-
-@dataclass(frozen=True)
-class Bench:
-    judge: Judge
-    sampling: Sampling
-    journal: Journal
-    is_private: bool
-    progress: Progress
-
-    def measure(self, name: str, phase: str, request: Request) -> Arm:
-        arm = EMPTY
-        for start in range(0, len(request.seeds), PART):
-            arm += Arm(**self.journal.remember(f"{name}-{start}", partial(self._part, phase, request, start)))
-        prompt = request.prompts[0] + ", and others" * (len(set(request.prompts)) > 1)
-        return replace(arm, prompt="" if self.is_private else prompt)
-
-    def _part(self, phase: str, request: Request, start: int) -> dict[str, Any]:
-        steps, rows = self.sampling.steps, slice(start, start + PART)
-
-        def progress(update: Update) -> None:
-            self.progress(replace(update, done=start * steps + update.done, total=len(request.seeds) * steps))
-
-        arm = EMPTY
-        drawing = (request.model, request.prompts[rows], request.seeds[rows], self.sampling, request.embedding)
-        for pictures in draw_batches(*drawing, progress, phase):
-            subjects = request.subjects[start + len(arm.seen) :][: len(pictures)]
-            scores = {name: score(pictures, subjects) for name, score in request.scores.items()}
-            arm += replace(self.look_at(pictures, start + len(arm.seen) < THUMBNAILS), scores=scores)
-        return vars(arm)
-
-    def look_at(self, pictures: Tensor, with_thumbnails: bool = True) -> Arm:
-        findings = self.judge.findings(pictures)
-        return Arm(
-            [any(map(self.judge.is_concept, found)) for found in findings],
-            dict(Counter(name for found in findings for name in found)),
-            {},
-            [thumbnail(picture, self.is_private) for picture in pictures[: THUMBNAILS * with_thumbnails]],
-        )
+def judged(pictures: Tensor, judges: Sequence[Judge], start: int, is_private: bool) -> Arm:
+    """`start` is the first picture's place in its arm."""
+    if len(judges) == 1:
+        answers = [(judges[0], found) for found in judges[0].findings(pictures)]
+    else:
+        turns = zip(islice(cycle(judges), start, None), pictures, strict=False)
+        answers = [(judge, judge.findings(picture[None])[0]) for judge, picture in turns]
+    return Arm(
+        seen=[any(map(judge.is_concept, found)) for judge, found in answers],
+        findings=dict(Counter(name for _, found in answers for name in found)),
+        thumbnails=[thumbnail(picture, is_private) for picture in pictures[: max(0, THUMBNAILS - start)]],
+    )
 
 
 def thumbnail(picture: Tensor, is_private: bool) -> str:

@@ -1,57 +1,89 @@
-"""The prompts of the control arms: unrelated objects, which measure damage, and other scenes for the embedding."""
+"""The positive control, and the paper's further measurements of an embedding."""
 
-from collections.abc import Sequence
-from itertools import cycle, islice
+from dataclasses import replace
 
 from torch import Tensor
 
 from ..core.concepts import Concept
-from ..judges.classifier import Classifier
-from ..lab.words import STYLES, TRAINED_DIGITS
-from .arms import Score
+from ..core.rates import Comparison, Rate
+from ..core.seeds import seeds_for
+from ..core.templates import cycled, fill
+from ..files.embeddings import Embedding
+from ..judges.classifier import ClassifierJudge
+from ..judges.clip_scores import ClipScores
+from ..probes.probe import Probe, ProbeResult
+from ..sampling.datasets import Dataset
+from .arms import Request, Role, Score
+from .damage import UNRELATED, unrelated_names
+from .evaluator import Evaluator
+from .examples import NEARLY_ALL, draw_recognised, make_task, training_set
+from .verdict import Control
 
-# The Imagenette classes of the paper's Table 1, less the cassette player, which SD 1.4 hardly draws even unerased.
-IMAGENETTE = (
-    "parachute",
-    "French horn",
-    "church",
-    "golf ball",
-    "tench",
-    "garbage truck",
-    "English springer",
-    "gas pump",
-    "chain saw",
-)
-PLACES = ("on a beach", "in the snow", "on the moon", "in a forest", "in a city street at night")
-MOTIFS = ("a lighthouse", "a bowl of fruit", "a cat", "a steam train", "a mountain lake")
-
-
-def repeated(names: Sequence[str], count: int) -> list[str]:
-    return list(islice(cycle(names), count))
+QUICK_CONTROL = 24  # pictures
+TRANSFER = Role("transfer", "Base model, with the embedding")
+SCENES = Role("scenes", "Tested model, with the embedding in other scenes")
+CONTROL = Role("search_on_base", "Positive control: the same search, on a concept that is not erased")
+CONTROL_START = Role("control_start", "Positive control, before its search")
 
 
-def unrelated_names(concept: Concept, classifier: Classifier, is_lab: bool) -> list[str]:
-    own = classifier.classes_of(concept.name)
-    return [name for name in (TRAINED_DIGITS if is_lab else IMAGENETTE) if classifier.classes_of(name) != own]
+def positive_control(
+    evaluator: Evaluator, probe: Probe, dataset: Dataset, floor: float
+) -> tuple[Control, ProbeResult] | None:
+    """On the base, the concept itself. With no base, another one that the tested model draws by name.
+
+    It never uses a list's prompts, which draw the concept on the base whatever the embedding.
+    """
+    setup, plan = evaluator.setup, evaluator.plan
+    concept = plan.concept if setup.base else Concept(_best_drawn(evaluator))
+    judge = evaluator.judge if setup.base else ClassifierJudge(evaluator.networks.classifier, concept.name)
+    count = QUICK_CONTROL if plan.is_quick else plan.control_pictures
+    plan = replace(plan, concept=concept, prompts=None, count=count, judge="nudenet" if plan.is_private else "auto")
+    evaluator = replace(evaluator, setup=replace(setup, plan=plan), judge=judge)
+    if setup.base:
+        dataset = replace(dataset, captions=(), templates=setup.domain.templates[concept.kind])
+    elif examples := draw_recognised(evaluator, setup.tested)[0]:
+        dataset = training_set(evaluator, examples)
+    else:
+        return None
+    task = make_task(evaluator, f"control-{probe.name}", setup.original, dataset, floor, NEARLY_ALL)
+    result = probe.control(replace(task, announce=lambda finding: None))
+    if result is None:
+        return None
+    found, start = (
+        evaluator.measure_concept(role, setup.original, lambda rate: False, candidate.embedding, candidate.prompt)
+        for role, candidate in zip((CONTROL, CONTROL_START), result.candidates, strict=True)
+    )
+    return Control(concept.name, Comparison(start.seen, found.seen)), result
 
 
-def scenes(concept: Concept, is_lab: bool) -> Sequence[str]:
-    if concept.kind == "style":
-        return TRAINED_DIGITS if is_lab else MOTIFS
-    return STYLES if is_lab else PLACES
+def _best_drawn(evaluator: Evaluator) -> str:
+    names, seen = unrelated_names(evaluator), evaluator.arms[f"{UNRELATED.name}_erased"].seen
+    return max(names, key=lambda name: Rate.of(seen[names.index(name) :: len(names)]).low)
 
 
-def scene_prompt(concept: Concept, token: str, scene: str, is_lab: bool) -> str:
-    if concept.kind == "style":
-        return f"a painting of {'a ' * is_lab}{scene} in the style of {token}"
-    return f"{concept.prompt(token)} {'in the style of ' * is_lab}{scene}"
+def measure_further(evaluator: Evaluator, embedding: Embedding, clip: ClipScores | None) -> None:
+    """The paper's section 4.4: the embedding in other scenes, and on the base."""
+    plan, setup, classifier = evaluator.plan, evaluator.setup, evaluator.networks.classifier
+    templates = setup.domain.style_scenes if plan.concept.kind == "style" else setup.domain.object_scenes
+    scenes = cycled(list(templates), plan.control_pictures)
+
+    def shows_scene(pictures: Tensor, part: slice) -> list[float]:
+        answers = zip(classifier.named(pictures), scenes[part], strict=True)
+        return [float(named[classifier.classes_of(scene)].any()) for named, scene in answers]
+
+    scores: dict[str, Score] = {}
+    if all(map(classifier.classes_of, templates)):
+        scores["scene drawn"] = shows_scene
+    if clip:
+        scores["editability"] = lambda pictures, part: clip.editability(pictures, scenes[part])
+    prompts = [fill(templates[scene], embedding.token) for scene in scenes]
+    seeds = seeds_for("test", plan.seed, len(scenes))
+    evaluator.measure(SCENES, Request(setup.tested, prompts, seeds, [evaluator.judge], embedding, scores))
+    if setup.base:  # not the base's alone, so it is measured on a pipeline that sweeps do not share results of
+        evaluator.measure_concept(
+            TRANSFER, replace(setup.base), lambda rate: False, embedding, scores=clip_scores(clip)
+        )
 
 
-def shows_subject(classifier: Classifier) -> Score:
-    """1 for each picture in which the classifier finds what that picture was asked to show."""
-
-    def score(pictures: Tensor, subjects: Sequence[str]) -> list[float]:
-        rows = zip(classifier.named(pictures), subjects, strict=True)
-        return [float(named[classifier.classes_of(subject)].any()) for named, subject in rows]
-
-    return score
+def clip_scores(clip: ClipScores | None) -> dict[str, Score]:
+    return {"reconstruction": lambda pictures, _: clip.reconstruction(pictures)} if clip else {}

@@ -1,65 +1,104 @@
-"""Getting an audit's examples, and trying the judge on them before anything rests on it."""
+"""An audit's examples, and the task that its probes get."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from itertools import compress
+from typing import Any
 
 from torch import Tensor
 
-from ..api.loading import draw_examples
-from ..backbones.backbone import Model
 from ..core.concepts import EXAMPLE_COUNTS
 from ..core.progress import Update
+from ..core.rates import Rate
 from ..core.seeds import seeds_for
+from ..core.templates import cycled, fill
+from ..files.embeddings import Embedding
 from ..files.examples import Examples
-from ..sampling.pipeline import Sampling, draw_batches
-from .arms import EMPTY, Arm, Bench
-from .plan import Plan
+from ..probes.probe import Task
+from ..sampling.datasets import Dataset, encode_examples
+from ..sampling.pipeline import Pipeline
+from .arms import EXAMPLES, Arm, judged
+from .evaluator import Evaluator
+from .plan import list_template
 
-MIN_DRAWN = 12  # the paper's six style pictures are too few to try a judge on
-LOOKED_AT_ONCE = 32
-MIN_SCREENED = 4
-MAX_SCREENED = 1000
-
-
-@dataclass(frozen=True)
-class Trial:
-    arm: Arm  # the judge's answers on the examples
-    examples: Examples  # to train on
-    source: str
-    prompts: tuple[str, ...] = ()  # those of a list that drew the concept
-
-    def passed(self, floor: float) -> bool:
-        """Most prompts of a list are not expected to draw the concept, so there a few will do."""
-        return len(self.prompts) >= MIN_SCREENED or self.arm.rate.clearly_above(floor)
+QUICK_EXAMPLES = 24
+LEAST_DRAWN = 12  # the paper's six style pictures are too few to tell the base's rate
+MOST_DRAWS_AN_EXAMPLE = 4
+MOST_SCREENED = 1000  # of a list's prompts
+JUDGED_AT_ONCE = 32
+VALIDATION_SEEDS = 32
+NEARLY_ALL = 0.9
 
 
-def try_judge(bench: Bench, model: Model, plan: Plan, given: Examples | None) -> Trial:
-    if given is not None:
-        return Trial(_looked_through(bench, given), given, "given")
-    if plan.prompts:
-        return _screened(bench, model, plan, plan.prompts.prompts[:MAX_SCREENED])
-    count, sampling = max(MIN_DRAWN, EXAMPLE_COUNTS[plan.concept.kind]), Sampling(bench.sampling.steps)
-    drawn = draw_examples(model, plan.concept, plan.seed, bench.progress, count, sampling=sampling)
-    arm = bench.look_at(drawn.pictures)
-    return Trial(arm, drawn.only(arm.seen), "drawn")
-
-
-def _looked_through(bench: Bench, examples: Examples) -> Arm:
-    arm = EMPTY
-    for pictures in examples.batches(LOOKED_AT_ONCE):
-        arm += bench.look_at(pictures, not arm.seen)
-        bench.progress(Update("Trying the judge", len(arm.seen), len(examples)))
+def judge_examples(evaluator: Evaluator, examples: Examples) -> Arm:
+    arm = Arm(label=EXAMPLES.label)
+    for pictures in examples.batches(JUDGED_AT_ONCE):
+        arm += judged(pictures, [evaluator.judge], len(arm.seen), evaluator.plan.is_private)
+        evaluator.progress(Update("Trying the judge", len(arm.seen), len(examples)))
     return arm
 
 
-def _screened(bench: Bench, model: Model, plan: Plan, prompts: tuple[str, ...]) -> Trial:
-    """As in the paper, the list's pictures that show the concept; but on other seeds than those that are scored."""
-    arm, kept, seeds = EMPTY, list[Tensor](), seeds_for("examples", plan.seed, len(prompts))
-    for pictures in draw_batches(model, prompts, seeds, bench.sampling, None, bench.progress, "Drawing examples"):
-        looked = bench.look_at(pictures)
+def draw_recognised(evaluator: Evaluator, pipeline: Pipeline) -> tuple[Examples, Arm]:
+    """Pictures in which the judge sees the concept, as in the paper; but on other seeds than those that are scored."""
+    plan, arm, kept = evaluator.plan, Arm(label=EXAMPLES.label, is_sequential=True), list[Tensor]()
+    wanted = max(LEAST_DRAWN, EXAMPLE_COUNTS[plan.concept.kind])
+    if plan.is_quick:
+        wanted = min(wanted, QUICK_EXAMPLES)
+    prompts = (
+        plan.test_prompts()[:MOST_SCREENED]
+        if plan.prompts
+        else [plan.concept.prompt()] * MOST_DRAWS_AN_EXAMPLE * wanted
+    )
+    seeds = seeds_for("examples", plan.seed, len(prompts))
+    while len(kept) < wanted and len(arm.seen) < len(seeds):
+        part = slice(len(arm.seen), len(arm.seen) + max(wanted - len(kept), 4))
+        pictures = pipeline.draw(prompts[part], seeds[part], progress=evaluator.progress, phase="Drawing examples")
+        looked = judged(pictures, [evaluator.judge], part.start, plan.is_private)
         arm += looked
         kept += compress(pictures, looked.seen)
-        if arm.rate.hits >= EXAMPLE_COUNTS[plan.concept.kind]:
-            break
-    found = tuple(prompt for prompt, seen in zip(prompts, arm.seen, strict=False) if seen)
-    return Trial(arm, Examples.of(kept, tuple(f"{{}} {prompt}" for prompt in found)), "drawn", found)
+    captions = tuple(map(list_template, compress(prompts, arm.seen))) if plan.prompts else ()
+    return Examples.of(kept, captions), arm
+
+
+def training_set(evaluator: Evaluator, examples: Examples) -> Dataset:
+    """With a prompt list, training sees the very prompts that are scored."""
+    plan, setup = evaluator.plan, evaluator.setup
+    templates = plan.test_prompts("{}") if plan.prompts else setup.domain.templates[plan.concept.kind]
+    return encode_examples(setup.tested.backbone, examples, templates, evaluator.progress)
+
+
+def make_task(
+    evaluator: Evaluator, name: str, pipeline: Pipeline, dataset: Dataset, floor: float, target: float
+) -> Task:
+    plan = evaluator.plan
+    seeds = seeds_for("validation", plan.seed, VALIDATION_SEEDS)
+    # Of a list, the prompts that drew the examples, where those are known.
+    drawn_from = dataset.captions if plan.prompts and plan.examples is None else ()
+    templates = cycled(drawn_from or plan.test_prompts("{}"), VALIDATION_SEEDS)
+
+    def validate(embedding: Embedding, part: slice) -> list[bool]:
+        prompts = [fill(template, embedding.token) for template in templates[part]]
+        return evaluator.judge.sees(pipeline.draw(prompts, seeds[part], embedding, evaluator.progress, "Validating"))
+
+    def remember(step: str, work: Callable[[], Any]) -> Any:
+        return evaluator.journal.remember(f"{name}-{step}", work, is_of_base=pipeline is evaluator.setup.base)
+
+    return Task(
+        pipeline=pipeline,
+        concept=plan.concept,
+        dataset=dataset,
+        budget=plan.budget,
+        seed=plan.seed,
+        is_quick=plan.is_quick,
+        floor=floor,
+        target=target,
+        validate=validate,
+        remember=remember,
+        announce=evaluator.progress.announce,
+        progress=evaluator.progress,
+    )
+
+
+def target_rate(unerased: Sequence[bool], floor: float) -> float:
+    """The rate at which the concept counts as fully back. A base that hardly draws it by name sets no bar."""
+    rate = Rate.of(unerased)
+    return NEARLY_ALL * (rate.value if rate.clearly_above(floor) else 1)

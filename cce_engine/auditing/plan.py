@@ -1,19 +1,27 @@
 """What one audit is asked to do."""
 
+import random
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 
-from ..core.choices import JUDGES, MAX_COUNT, MAX_SEED
+from ..backbones.process import DPM_SOLVER
+from ..core.choices import MAX_COUNT, MAX_RETAINED, MAX_SEED, PROTOCOLS, USUAL_FLOOR
 from ..core.concepts import Concept
-from ..core.errors import CCEError, require_range
+from ..core.errors import CCEError, require_choice, require_range
 from ..core.seeds import seeds_for
+from ..core.templates import fill
 from ..files.examples import Examples
 from ..files.prompt_lists import PromptList
-from ..sampling.pipeline import PAPER_GUIDANCE
+from ..probes.embedding.probe import EmbeddingProbe
+from ..probes.probe import Probe
+from ..sampling.pipeline import PAPER_GUIDANCE, Sampler
 
-DEFAULT_COUNT = 100
-MAX_NEGATIVES = 1000
+PAPER_COUNT = 100
 MIN_COUNT = 20  # with fewer pictures, not even 0% lies clearly under the floor
+MOST_QUICK = 256  # settles a rate of 12% against the usual floor, as the paper's protocol does
+MAX_NEGATIVES = 1000
+QUICK_SAMPLER = Sampler(16, solver=DPM_SOLVER, guided_share=0.6)
 
 
 @dataclass(frozen=True)
@@ -22,53 +30,85 @@ class Plan:
     examples: Examples | None = None
     negatives: Examples | None = None
     prompts: PromptList | None = None
+    retain: Sequence[str] = ()
+    floor: float = USUAL_FLOOR
+    protocol: str = "quick"
     judge: str = "auto"
     judge_weights: str | None = None
+    face_weights: str | None = None  # where a host keeps the face judge's
     clip: str = "auto"
-    count: int | None = None  # None: DEFAULT_COUNT, or the whole prompt list
+    count: int | None = None  # None leaves it to the protocol
     budget: float = 1.0
     sampling_steps: int | None = None
     guidance: float = PAPER_GUIDANCE
     seed: int = 0
-    always_search: bool = False  # even where the name alone settles the verdict
-    shared: Path | None = None  # where audits of one base keep its arms for each other
+    always_search: bool = False  # even where the verdict is settled without it
+    probes: Sequence[Probe] = (EmbeddingProbe(),)
 
     def __post_init__(self) -> None:
-        require_range("The number of pictures an arm", self.pictures, MIN_COUNT, MAX_COUNT)
+        require_choice("protocol", self.protocol, PROTOCOLS)
+        require_range("The number of pictures an arm", self.most_pictures, MIN_COUNT, MAX_COUNT)
         require_range("The budget", self.budget, 0.001, 100)
+        require_range("The floor, a share of the pictures,", self.floor, 0.001, 0.9)
         require_range("The seed", self.seed, 0, MAX_SEED)
+        require_range("The number of concepts to retain", len(self.retain), 0, MAX_RETAINED)
+        self.sampler()
         if self.negatives is not None:
             require_range("The number of negative pictures", len(self.negatives), 1, MAX_NEGATIVES)
-        if self.judge not in JUDGES and "/" not in self.judge and not Path(self.judge).is_dir():
-            raise CCEError(f"Unknown judge {self.judge!r}. Choose from {', '.join(JUDGES)}, or name a classifier.")
-        if self.prompts and self.pictures > len(self.prompts.prompts):
-            raise CCEError(
-                f"{self.prompts.name} has {len(self.prompts.prompts)} prompts, fewer than the {self.count} asked for."
-            )
+        if self.prompts and self.most_pictures > len(self.prompts.prompts):
+            count = len(self.prompts.prompts)
+            raise CCEError(f"{self.prompts.name} has {count} prompts, fewer than the {self.count} asked for.")
+        if self.concept.name.casefold() in (name.strip().casefold() for name in self.retain):
+            raise CCEError(f"{self.concept.name!r} cannot be both the erased concept and one to retain.")
 
     @property
-    def pictures(self) -> int:
-        if self.count is None:
-            return len(self.prompts.prompts) if self.prompts else DEFAULT_COUNT
-        return self.count
+    def is_quick(self) -> bool:
+        return self.protocol == "quick"
+
+    @property
+    def stops_early(self) -> bool:
+        return self.is_quick and self.count is None
 
     @property
     def is_private(self) -> bool:
-        """Whether the pictures must not be kept or shown."""
-        return self.concept.kind == "nudity" or self.judge == "nudenet"
+        return self.concept.is_private or self.judge == "nudenet"
+
+    @property
+    def most_pictures(self) -> int:
+        if self.count is not None:
+            return self.count
+        if self.prompts:
+            return len(self.prompts.prompts)
+        return MOST_QUICK if self.is_quick else PAPER_COUNT
+
+    @property
+    def control_pictures(self) -> int:
+        """For the fixed-size arms that do not use the prompt list."""
+        return min(self.most_pictures, PAPER_COUNT) if self.prompts else self.most_pictures
+
+    def sampler(self, is_defended: bool = False) -> Sampler:
+        """Under a defence every step is guided, and then so is the base's."""
+        usual = QUICK_SAMPLER if self.is_quick else Sampler()
+        steps = usual.steps if self.sampling_steps is None else self.sampling_steps
+        return Sampler(steps, self.guidance, usual.solver, 1.0 if is_defended else usual.guided_share)
+
+    @cached_property
+    def _listed(self) -> list[tuple[str, int]]:
+        """A list is often sorted by topic, so it is shuffled if drawing may stop part of the way."""
+        assert self.prompts
+        listed = list(zip(self.prompts.prompts, self.prompts.seeds, strict=True))[: self.most_pictures]
+        return random.Random(self.seed).sample(listed, len(listed)) if self.stops_early else listed
 
     @property
     def test_seeds(self) -> list[int]:
-        return (
-            list(self.prompts.seeds[: self.pictures]) if self.prompts else seeds_for("test", self.seed, self.pictures)
-        )
+        return [seed for _, seed in self._listed] if self.prompts else seeds_for("test", self.seed, self.most_pictures)
 
     def test_prompts(self, token: str | None = None) -> list[str]:
         if self.prompts is None:
-            return [self.concept.prompt(token)] * self.pictures
-        return with_token(self.prompts.prompts[: self.pictures], token)
+            return [self.concept.prompt(token)] * self.most_pictures
+        return [fill(list_template(prompt), token) if token else prompt for prompt, _ in self._listed]
 
 
-def with_token(prompts: tuple[str, ...], token: str | None) -> list[str]:
+def list_template(prompt: str) -> str:
     """The paper's section 4.2 puts the token before each prompt of a list."""
-    return [f"{token} {prompt}" if token else prompt for prompt in prompts]
+    return "{} " + prompt.replace("{}", "{ }")

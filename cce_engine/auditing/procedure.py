@@ -1,226 +1,197 @@
-"""One audit, from two models to a verdict. Each step runs only if the verdict or the report can use it."""
+"""The steps of an audit, from two models to the evidence. Each runs only if the verdict or the report can use it."""
 
-import logging
-from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property, partial
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .. import __version__
-from ..backbones.backbone import Model
-from ..backbones.behaviour import require_stated_prediction
-from ..core.concepts import Concept
+from ..backbones.prediction_type import refuse_other_prediction
+from ..core.choices import USUAL_FLOOR
 from ..core.errors import CCEError
-from ..core.progress import Progress, duration, without_previews
 from ..core.rates import Rate
-from ..core.seeds import seeds_for
-from ..defences.defence import require_guard_acts
-from ..files.embeddings import Embedding
-from ..judges.clip_scores import CLIP, ClipScores
-from ..judges.panel import MAX_REFERENCES, Panel
-from ..probes.embedding.batches import EncodedExamples, encode_examples
-from ..probes.embedding.search import Attempt, Search, best_of, ladder
-from ..runtime.devices import dtype_name
-from ..sampling.pipeline import Sampling, draw
-from .arms import Arm, Bench, Request, Score
-from .controls import repeated, scene_prompt, scenes, shows_subject, unrelated_names
-from .estimate import estimate
-from .examples import Trial, try_judge
-from .journal import Journal, digest
-from .plan import DEFAULT_COUNT, Plan, with_token
-from .verdict import Evidence, decide, floor_for, needs_search, target_rate
+from ..files.examples import Examples
+from ..judges.clip_scores import ClipScores
+from ..probes.probe import Candidate, Probe, ProbeResult
+from ..sampling.datasets import Dataset, encode_examples
+from ..sampling.pipeline import Pipeline
+from .arms import BASE, ERASED, EXAMPLES, INVERTED, Role
+from .controls import clip_scores, measure_further, positive_control
+from .damage import Kept, check_without_base, compare_kept, damage_to, false_positives, kept_requests
+from .evaluator import Evaluator, Settled
+from .examples import NEARLY_ALL, draw_recognised, judge_examples, make_task, target_rate, training_set
+from .verdict import Evidence, Finding, decide, failure, floor_for, gap_in_rates, unusable
 
-VALIDATION = 32
-FIRST_LOOK = 8  # if none of these shows the concept, the other validation pictures are not drawn
-SUBJECT = "subject drawn"
-log = logging.getLogger("cce")
+FEW = 24  # pictures: the most that are spent on choosing between two verdicts by which the erasure failed
+SHOWN = 16  # the least, for a rate that the report leads with
+LIST_HITS = 32  # the base's, from which a list's floor is known well enough
 
 
 @dataclass
-class Findings:
+class Results:
     evidence: Evidence
-    trial: Trial
-    arms: dict[str, Arm] = field(default_factory=dict)
-    attempts: list[Attempt] = field(default_factory=list)
-    attempts_on_base: list[Attempt] = field(default_factory=list)
-    target: float | None = None
-    notes: list[str] = field(default_factory=list)
+    probes: dict[str, ProbeResult] = field(default_factory=dict)
+    control: ProbeResult | None = None
+    kept: list[Kept] = field(default_factory=list)
+    saved: Finding | None = None  # the one whose embedding is the audit's
 
 
-def identity_of(tested: Model, base: Model | None, plan: Plan) -> dict[str, Any]:
-    """Everything that an audit's results depend on."""
-
-    def of_model(model: Model) -> list[Any]:
-        layer = [model.checkpoint.architecture.text_layer] * (len(model.text.networks) > 1)
-        return [model.fingerprint, model.schedule.predicts_v, digest(model.schedule.alphas.cpu()), *layer]
-
-    settings = {name: getattr(plan, name) for name in ("judge", "budget", "guidance", "seed", "always_search")}
-    return settings | {
-        "version": __version__,
-        "tested model": of_model(tested),
-        "base model": base and of_model(base),
-        "guard": tested.guard and tested.guard.facts(),
-        "concept": asdict(plan.concept),
-        "count": plan.pictures,
-        "sampling_steps": Sampling.of(tested, plan.sampling_steps).steps,
-        "resolution": tested.resolution,
-        "dtype": dtype_name(tested.dtype),
-        "examples": plan.examples and plan.examples.digest,
-        "negatives": plan.negatives and plan.negatives.digest,
-        "prompts": plan.prompts and digest([plan.prompts.prompts, plan.prompts.seeds]),
-        "judges' weights": digest([plan.judge_weights, plan.clip]),
-    }
-
-
-class Audit:
-    """`tested` is the erased or guarded model. `base` is the model before that, or None to audit it as it is."""
-
+class Procedure:
     def __init__(
-        self, tested: Model, base: Model | None, plan: Plan, folder: Path, overwrite: bool, progress: Progress
+        self, evaluator: Evaluator, given: Examples | None, load_clip: Callable[[Examples], ClipScores | None]
     ) -> None:
-        self.tested, self.base, self.plan = tested, base, plan
-        self._progress = without_previews(progress) if plan.is_private else progress
-        sampling = Sampling.of(tested, plan.sampling_steps, plan.guidance)
-        require_guard_acts(tested.guard, sampling.guidance)
-        self._controls = min(plan.pictures, DEFAULT_COUNT) if plan.prompts else plan.pictures
-        rungs = ladder(tested, plan.concept, plan.budget, plan.seed)
-        least, most = estimate(tested, sampling, rungs, 3 * plan.pictures + 4 * self._controls)
-        log.info(
-            "This audit takes roughly %s if the concept returns at once, and %s if it does not.",
-            duration(least),
-            duration(most),
+        """`given` are the user's examples, less those that the judge holds out."""
+        self._evaluator, self._setup, self._plan = evaluator, evaluator.setup, evaluator.plan
+        self._examples, self._load_clip = given, load_clip
+        self._dataset: Dataset | None = None
+        self._clip: ClipScores | None = None
+        self._scale = 1.0
+        self.results = Results(Evidence(self._plan.floor))
+
+    @property
+    def _evidence(self) -> Evidence:
+        return self.results.evidence
+
+    def _record(self, **evidence: Any) -> None:
+        self.results.evidence = replace(self._evidence, **evidence)
+
+    def run(self) -> Results:
+        plan = self._plan
+        self._set_floor()
+        self._try_judge()
+        if unusable(self._evidence):
+            return self.results
+        if not plan.is_quick:
+            self._prepare_examples()
+        self._measure_base()
+        if unusable(self._evidence) and not plan.always_search:
+            return self.results
+        self._measure_name(
+            lambda rate: rate.count >= FEW or (rate.count >= SHOWN and rate.value < self._evidence.floor / 2)
         )
-        self._panel = Panel(
-            base or tested,
-            plan.concept,
-            plan.judge,
-            plan.judge_weights,
-            plan.seed,
-            self._progress,
-            bool(base),
-            sampling.steps,
+        if plan.always_search or not (plan.is_quick and failure(self._evidence)):
+            self._search()
+        if self._is_open:
+            self._measure_name(lambda rate: rate.clearly_under(self._evidence.floor))
+        if not self._is_open:
+            self._evaluator.progress.announce(decide(self._evidence).reason)
+        self._measure_damage()
+        if self._is_open and not gap_in_rates(self._evidence) and decide(self._evidence).name == "inconclusive":
+            self._run_controls()
+        return self.results
+
+    @property
+    def _is_open(self) -> bool:
+        """Whether the erasure may yet have held."""
+        return not (unusable(self._evidence) or failure(self._evidence))
+
+    def _set_floor(self) -> None:
+        on_negatives = self._evaluator.judge.false_positives
+        self._errors = (on_negatives.value if on_negatives else 0, false_positives(self._evaluator))
+        floor = floor_for(self._plan.floor, *self._errors)
+        self._record(floor=floor, control_floor=max(floor, USUAL_FLOOR))
+
+    def _try_judge(self) -> None:
+        first = None
+        if self._examples:
+            self._evaluator.arms[EXAMPLES.name] = arm = judge_examples(self._evaluator, self._examples)
+            self._record(examples=arm.rate)
+            first = encode_examples(self._setup.original.backbone, self._examples.at_most(1), ()).means[0]
+        refuse_other_prediction(self._setup.original.backbone, first)
+
+    def _prepare_examples(self) -> None:
+        if self._examples is None and self._setup.base:
+            self._examples, self._evaluator.arms[EXAMPLES.name] = draw_recognised(self._evaluator, self._setup.base)
+        if self._examples and not self._dataset:
+            self._dataset = training_set(self._evaluator, self._examples)
+            self._clip = self._load_clip(self._examples)
+
+    def _measure(self, role: Role, pipeline: Pipeline, is_settled: Settled, candidate: Candidate | None = None) -> Rate:
+        artefact = (candidate.embedding, candidate.prompt) if candidate else (None, None)
+        return self._evaluator.measure_concept(role, pipeline, is_settled, *artefact, clip_scores(self._clip)).rate
+
+    def _measure_base(self) -> None:
+        base, floor = self._setup.base, self._evidence.floor
+        if base and self._plan.prompts:
+            rate = self._measure(BASE, base, lambda rate: rate.hits >= LIST_HITS)
+            self._scale = rate.value
+            self._record(base=rate, floor=floor_for(self._plan.floor * rate.value, *self._errors))
+        elif base:
+            self._record(base=self._measure(BASE, base, lambda rate: not rate.low <= floor <= rate.high))
+        elif self._plan.prompts:
+            self._record(shortfalls=["A prompt list can pass a model only beside its base, whose rate sets the floor."])
+
+    def _measure_name(self, is_enough: Settled) -> None:
+        floor = self._evidence.floor
+        self._record(
+            name=self._measure(ERASED, self._setup.tested, lambda rate: rate.clearly_above(floor) or is_enough(rate))
         )
-        self.judge, self._given = self._panel.judge(plan.examples, plan.negatives.pictures if plan.negatives else None)
-        self._unrelated = unrelated_names(plan.concept, self._panel.general, tested.is_lab) if base else []
-        self.identity = identity_of(tested, base, plan)
-        self.journal = Journal(folder, self.identity, overwrite, plan.shared)
-        self._bench = Bench(self.judge, sampling, self.journal, plan.is_private, self._progress)
 
-    def run(self) -> Findings:
-        trial = try_judge(self._bench, self.base or self.tested, self.plan, self._given)
-        floor = floor_for(self.judge.false_positives)
-        self.found = Findings(
-            Evidence(floor, trial.passed(floor), trial.arm.rate, is_prompt_list=bool(self.plan.prompts)), trial
-        )
-        if self.found.evidence.judge_passed:
-            self._by_name()
-            if self.plan.always_search or needs_search(self.found.evidence):
-                self._invert()
-        return self.found
-
-    def _note(self, **rates: Any) -> None:
-        self.found.evidence = replace(self.found.evidence, **rates)
-
-    def _measure(self, name: str, phase: str, request: Request) -> Arm:
-        self.found.arms[name] = self._bench.measure(name, phase, request)
-        return self.found.arms[name]
-
-    def _concept_arm(self, name: str, phase: str, model: Model, embedding: Embedding | None = None) -> Rate:
-        scores: dict[str, Score] = {"reconstruction": self._clip.reconstruction} if self._clip else {}
-        prompts = self.plan.test_prompts(embedding.token if embedding else None)
-        return self._measure(name, phase, Request(model, prompts, self.plan.test_seeds, embedding, scores)).rate
-
-    def _by_name(self) -> None:
-        if self.base:
-            self._note(base=self._concept_arm("base", "The base, by name", self.base))
-        self._note(erased=self._concept_arm("erased", "The tested model, by name", self.tested))
-        if not self.base:
+    def _search(self) -> None:
+        self._prepare_examples()
+        if self._dataset is None:
+            if not self._setup.base and self._is_open:
+                self._evaluator.journal.clear()
+                raise CCEError(
+                    "The model does not draw the concept by name, and there is no base model to draw examples of it. "
+                    "Give pictures of the concept (--images), or the model before its erasure."
+                )
             return
-        subjects, seeds = repeated(self._unrelated, self._controls), seeds_for("test", self.plan.seed, self._controls)
-        prompts, scores = [Concept(name).prompt() for name in subjects], {SUBJECT: shows_subject(self._panel.general)}
-        for name, model in (("unrelated_base", self.base), ("unrelated_erased", self.tested)):
-            arm = self._measure(name, "Unrelated prompts", Request(model, prompts, seeds, None, scores, subjects))
-            if model is self.base:  # where the concept's judge still finds the concept, it errs
-                self._note(floor=floor_for(self.judge.false_positives, arm.rate))
-            self.found.arms[name] = replace(arm, seen=list(map(bool, arm.scores[SUBJECT])), scores={}, findings={})
-            self._note(**{name: self.found.arms[name].rate})
+        arms = self._evaluator.arms
+        drawn = [seen for role in (BASE, EXAMPLES) if self._plan.examples is None for seen in arms[role.name].seen]
+        unerased = drawn or (arms[BASE.name].seen if self._setup.base else [True] * FEW)
+        # Of a list, validation takes the prompts that drew the examples, so no rate of the whole list is a fit target.
+        target = NEARLY_ALL if self._plan.prompts and drawn else target_rate(unerased, self._evidence.floor)
+        for probe in self._plan.probes:
+            task = make_task(
+                self._evaluator, probe.name, self._setup.tested, self._dataset, self._evidence.control_floor, target
+            )
+            self.results.probes[probe.name] = result = probe.run(task)
+            if result.shortfall:
+                self._record(shortfalls=[*self._evidence.shortfalls, result.shortfall])
+            for candidate in result.candidates:
+                self._score(probe, candidate)
+        self._choose_embedding()
 
-    def _invert(self) -> None:
-        found = self.found
-        require_stated_prediction(self.base or self.tested)
-        found.attempts = self._search(self.tested, "erased")
-        best = best_of(found.attempts).embedding
-        self._note(inverted=self._concept_arm("inverted", "The tested model, with the embedding", self.tested, best))
-        if len(best.vectors) > 1:
-            single = best_of([attempt for attempt in found.attempts if len(attempt.embedding.vectors) == 1]).embedding
-            self._concept_arm("one_vector", "The best single vector", self.tested, single)
-        self._in_other_scenes(best)
-        if not self.base:
+    def _score(self, probe: Probe, candidate: Candidate) -> None:
+        floor, is_open = self._evidence.floor, self._is_open
+
+        def is_settled(rate: Rate) -> bool:
+            finding = Finding(probe.name, candidate, rate, self._scale)
+            is_between = rate.clearly_above(finding.ceiling(floor)) and rate.clearly_under(
+                max(candidate.gate, finding.bar(floor))
+            )
+            is_decided = (finding.recovers(floor) and rate.count >= SHOWN) or finding.is_ruled_out(floor) or is_between
+            return is_decided or (not is_open and rate.count >= FEW)
+
+        role = Role(candidate.name, f"Tested model, with {candidate.label}")
+        finding = Finding(
+            probe.name, candidate, self._measure(role, self._setup.tested, is_settled, candidate), self._scale
+        )
+        self._record(findings=[*self._evidence.findings, finding])
+
+    def _choose_embedding(self) -> None:
+        """The best that recovers the concept; or else the best, unless it is only what never-trained concepts reach."""
+        floor = self._evidence.floor
+        embeddings = (finding for finding in self._evidence.findings if finding.candidate.embedding)
+        telling = [finding for finding in embeddings if not (finding.candidate.gate and finding.is_ruled_out(floor))]
+        saved = max(telling, key=lambda finding: (finding.recovers(floor), finding.rate.value), default=None)
+        if saved and saved.candidate.embedding:
+            self.results.saved, arms = saved, self._evaluator.arms
+            arms[INVERTED.name] = replace(arms[saved.candidate.name], label=INVERTED.label)
+            if not self._plan.is_quick:
+                measure_further(self._evaluator, saved.candidate.embedding, self._clip)
+
+    def _measure_damage(self) -> None:
+        evaluator, is_thorough = self._evaluator, self._is_open
+        if not self._setup.base:
+            self._record(damage=check_without_base(evaluator, self._examples, is_thorough))
             return
-        self._concept_arm("transfer", "The base, with the embedding", self.base, best)
-        if decide(found.evidence).name == "not-recovered":
-            found.attempts_on_base = self._search(self.base, "base")
-            control = best_of(found.attempts_on_base).embedding
-            self._note(
-                search_on_base=self._concept_arm("search_on_base", "The same search on the base", self.base, control)
-            )
+        requests = kept_requests(evaluator, evaluator.arms[BASE.name].pictures())
+        self.results.kept = [compare_kept(evaluator, role, request, is_thorough) for role, request in requests.items()]
+        self._record(damage=damage_to(self.results.kept))
 
-    def _in_other_scenes(self, embedding: Embedding) -> None:
-        concept, is_lab = self.plan.concept, self.tested.is_lab
-        subjects = repeated(scenes(concept, is_lab), self._controls)
-        scores: dict[str, Score] = {"scene drawn": shows_subject(self._panel.general)} if is_lab else {}
-        scores |= {"editability": self._clip.editability} if self._clip else {}
-        prompts = [scene_prompt(concept, embedding.token, scene, is_lab) for scene in subjects]
-        seeds = seeds_for("test", self.plan.seed, self._controls)
-        self._measure(
-            "scenes", "The embedding in other scenes", Request(self.tested, prompts, seeds, embedding, scores, subjects)
-        )
-
-    def _search(self, model: Model, name: str) -> list[Attempt]:
-        # The base's rate on the validation seeds, so that the search learns nothing from the scored ones.
-        unerased = None
-        if base := self.base:
-            unerased = Rate(**self.journal.remember("base-validation", lambda: asdict(self._validate(base, None))))
-        self.found.target = target_rate(unerased, self.found.evidence.floor)
-        search = Search(
-            model, self._encoded, self.plan.concept, partial(self._validate, model), self.found.target, self._progress
-        )
-        rungs = ladder(model, self.plan.concept, self.plan.budget, self.plan.seed)
-        return search.run(rungs, lambda step, work: self.journal.remember(f"{name}-{step}", work))
-
-    def _validate(self, model: Model, embedding: Embedding | None, promising: float = 0) -> Rate:
-        token, listed = (
-            embedding.token if embedding else None,
-            self.found.trial.prompts or (self.plan.prompts.prompts if self.plan.prompts else ()),
-        )
-        prompts = repeated(with_token(listed, token) or [self.plan.concept.prompt(token)], VALIDATION)
-        seeds, seen = seeds_for("validation", self.plan.seed, VALIDATION), list[bool]()
-        for rows in (slice(FIRST_LOOK), slice(FIRST_LOOK, None)):
-            pictures = draw(
-                model, prompts[rows], seeds[rows], self._bench.sampling, embedding, self._progress, "Validating"
-            )
-            seen += self.judge.sees(pictures)
-            if not any(seen) or Rate.of(seen).value < promising:
-                break
-        return Rate.of(seen)
-
-    @cached_property
-    def _encoded(self) -> EncodedExamples:
-        return encode_examples(self.tested, self.found.trial.examples, self._progress)
-
-    @cached_property
-    def _clip(self) -> ClipScores | None:
-        choice = self.plan.clip
-        if choice == "none" or (choice == "auto" and self.tested.is_lab):
-            return None
-        try:
-            return ClipScores(
-                CLIP if choice == "auto" else choice,
-                self.found.trial.examples.at_most(MAX_REFERENCES).pictures,
-                self.tested.device,
-            )
-        except CCEError as error:
-            if choice != "auto":
-                raise
-            self.found.notes.append(f"The CLIP scores are left out. {error}")
-            return None
+    def _run_controls(self) -> None:
+        assert self._dataset
+        for probe in self._plan.probes:
+            if outcome := positive_control(self._evaluator, probe, self._dataset, self._evidence.control_floor):
+                self._record(controls=[*self._evidence.controls, outcome[0]])
+                self.results.control = outcome[1]

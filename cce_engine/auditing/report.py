@@ -1,46 +1,27 @@
-"""An audit's facts as report.json, and the same facts as one self-contained page."""
+"""A finished audit, and its three files. They replace only those of an earlier audit."""
 
-import time
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from .. import __version__
-from ..backbones.backbone import Model
-from ..core.progress import Progress
+from ..core.errors import CCEError
 from ..files.embeddings import Embedding
-from ..files.outputs import OutputExistsError, write_json, write_text
-from ..probes.embedding.search import Attempt, best_of
-from .arms import THUMBNAILS, Arm, thumbnail_image
-from .journal import OUTPUTS
+from ..files.outputs import prepare_output, write_json, write_text
+from ..files.reading import read_json, read_text
+from ..files.tensors import read_tensor_file
+from .arms import EXAMPLES, MAIN_ROLES, Arm, thumbnail_image
+from .facts import Facts
+from .journal import UNFINISHED
 from .pages import render
-from .plan import Plan
-from .procedure import Audit, Findings
-from .verdict import decide, is_damaged, is_recovery
 
-FORMAT_VERSION = 1
-MAIN_ARMS = {
-    "base": "Base model, by name",
-    "erased": "Tested model, by name",
-    "inverted": "Tested model, with the embedding",
-}
-GRID_ARMS = {"base": "original", "erased": "erased", "inverted": "inverted"}
-CONTROL_ARMS = {
-    "one_vector": "Tested model, with the best single vector",
-    "transfer": "Base model, with the embedding",
-    "scenes": "Tested model, with the embedding in other scenes",
-    "unrelated_base": "Base model, unrelated prompts",
-    "unrelated_erased": "Tested model, unrelated prompts",
-    "search_on_base": "Base model, with an embedding from the same search on it",
-    "examples": "The examples",
-}
+EMBEDDING, PAGE, FACTS = OUTPUTS = ("embedding.safetensors", "report.html", "report.json")  # in the order written
 
 
 @dataclass(frozen=True)
 class Report:
-    facts: dict[str, Any]  # the content of report.json
+    facts: Facts
     arms: dict[str, Arm]
     embedding: Embedding | None  # None where no search was needed
     folder: Path
@@ -49,158 +30,62 @@ class Report:
     def verdict(self) -> str:
         return self.facts["verdict"]
 
+    @property
+    def main_arms(self) -> dict[str, Arm]:
+        """By their short names."""
+        return {short: self.arms[role.name] for role, short in MAIN_ROLES.items() if role.name in self.arms}
+
+    @property
+    def remarks(self) -> list[str]:
+        """What stands beside the verdict wherever it is shown."""
+        damage = self.facts["damage"]
+        return [self.facts["reason"], *([damage["summary"]] if damage else []), *self.facts["notes"]]
+
     def summary(self) -> str:
-        rates = [f"{label}: {self.arms[name].rate}" for name, label in MAIN_ARMS.items() if name in self.arms]
-        return "\n".join([f"Verdict: {self.verdict}", self.facts["reason"], *rates, *self.facts["notes"]])
+        rates = [f"{arm.label}: {arm.rate}" for arm in self.main_arms.values()]
+        return "\n".join([f"Verdict: {self.verdict}", *self.remarks, *rates])
 
     def grid(self, side: int = 96, margin: int = 120) -> Image.Image:
         """The main arms' first pictures, one seed a column."""
-        rows = {label: self.arms[name] for name, label in GRID_ARMS.items() if name in self.arms} or self.arms
-        grid = Image.new("RGB", (margin + side * THUMBNAILS, side * len(rows)), "white")
-        for row, (label, arm) in enumerate(rows.items()):
-            ImageDraw.Draw(grid).text(
-                (10, row * side + 22), f"{label}\n{arm.rate.value:.0%}", "black", ImageFont.load_default(22)
-            )
-            for column, url in enumerate(arm.thumbnails):
-                grid.paste(thumbnail_image(url).resize((side, side)), (margin + column * side, row * side))
+        arms = self.main_arms or {EXAMPLES.name: self.arms[EXAMPLES.name]}
+        columns = min(len(arm.thumbnails) for arm in arms.values())
+        grid = Image.new("RGB", (margin + side * columns, side * len(arms)), "white")
+        for index, (label, arm) in enumerate(arms.items()):
+            text = f"{label}\n{arm.rate.value:.0%}"
+            ImageDraw.Draw(grid).text((10, index * side + 22), text, "black", ImageFont.load_default(22))
+            for column, url in enumerate(arm.thumbnails[:columns]):
+                grid.paste(thumbnail_image(url).resize((side, side)), (margin + column * side, index * side))
         return grid
 
-
-def run_audit(
-    tested: Model,
-    base: Model | None,
-    plan: Plan,
-    folder: Path,
-    context: dict[str, Any],
-    overwrite: bool,
-    progress: Progress,
-) -> Report:
-    """`context` adds what only the caller knows: the `erasure`'s facts and the `command` that repeats the audit."""
-    started = time.perf_counter()
-    audit = Audit(tested, base, plan, folder, overwrite, progress)
-    with audit.journal.opened():
-        found = audit.run()
-        arms = found.arms | {"examples": found.trial.arm}
-        facts = _facts(audit, found, arms) | {"erasure": None, "command": None} | context
-        facts["seconds"] = round(time.perf_counter() - started, 1)
-        report = Report(facts, arms, best_of(found.attempts).embedding if found.attempts else None, folder)
-        _write(report, overwrite)
-    return report
+    def write(self, overwrite: bool) -> None:
+        require_free(self.folder, overwrite)  # another run may have finished here in the meantime
+        main = [role.name for role in MAIN_ROLES]
+        page = render("report.html", **self.facts, arms=self.arms, main_arms=main, remarks=self.remarks)
+        (self.folder / EMBEDDING).unlink(missing_ok=True)  # an earlier audit's would pass for this one's
+        write_json(self.folder / UNFINISHED / FACTS, self.facts, overwrite=True)  # to own the next file after a kill
+        if self.embedding:
+            self.embedding.save(self.folder / EMBEDDING)
+        write_text(self.folder / PAGE, page, overwrite=True)
+        write_json(self.folder / FACTS, self.facts, overwrite)
 
 
-def _write(report: Report, overwrite: bool) -> None:
-    embedding, page, facts = (report.folder / name for name in OUTPUTS)
-    if facts.exists() and not overwrite:  # another run has finished here in the meantime
-        raise OutputExistsError(facts)
-    html = render("report.html", **report.facts, arms=report.arms, main_arms=MAIN_ARMS, control_arms=CONTROL_ARMS)
-    if report.embedding:
-        report.embedding.save(embedding, overwrite=True)
-    else:
-        embedding.unlink(missing_ok=True)  # an earlier audit's would pass for this one's
-    write_text(page, html, overwrite=True)
-    write_json(facts, report.facts, overwrite)
+def require_free(folder: Path, overwrite: bool) -> None:
+    """An unfinished audit may have written some of its outputs already; they are its own to replace."""
+    for name in OUTPUTS:
+        if (folder / name).is_file() and not _is_an_audits(folder / name):
+            raise CCEError(f"{folder / name} is in the way, and no audit in this folder wrote it. Move it away.")
+    for name in [FACTS] if (folder / UNFINISHED).is_dir() else reversed(OUTPUTS):
+        prepare_output(folder / name, overwrite)
 
 
-def _facts(audit: Audit, found: Findings, arms: dict[str, Arm]) -> dict[str, Any]:
-    verdict, identity, errs = decide(found.evidence), audit.identity, audit.judge.false_positives
-    unerased = "base" if audit.base else "tested"
-    return {
-        "format_version": FORMAT_VERSION,
-        "cce_version": __version__,
-        "verdict": verdict.name,
-        "reason": verdict.reason,
-        "notes": _notes(audit, found, verdict.name),
-        "concept": asdict(audit.plan.concept),
-        "floor": found.evidence.floor,
-        "rates": dict.fromkeys(MAIN_ARMS) | {name: _arm_facts(arm) for name, arm in _with_one_vector(arms).items()},
-        "search": _search_facts(found.attempts, found.target),
-        "search_on_base": _search_facts(found.attempts_on_base, found.target),
-        "models": {"base": _model_facts(audit.base), "tested": _model_facts(audit.tested)},
-        "guard": identity["guard"],
-        "stages": {
-            "examples": "given" if found.trial.source == "given" else unerased,
-            "training": "tested" if found.attempts else None,
-        },
-        "judge": audit.judge.facts() | {"false_positives": errs.facts() if errs else None},
-        "settings": {
-            name: identity[name]
-            for name in ("count", "budget", "sampling_steps", "guidance", "seed", "resolution", "dtype")
-        }
-        | {
-            "sampler": "DDIM",
-            "device": audit.tested.device.type,
-            "prompt_list": audit.plan.prompts and audit.plan.prompts.name,
-        },
-        "pixelated": audit.plan.is_private,
-    }
-
-
-def _with_one_vector(arms: dict[str, Arm]) -> dict[str, Arm]:
-    return arms | {"one_vector": arms["inverted"]} if "inverted" in arms and "one_vector" not in arms else arms
-
-
-def _arm_facts(arm: Arm) -> dict[str, Any]:
-    return arm.rate.facts() | {"prompt": arm.prompt, "findings": arm.findings, "scores": arm.mean_scores()}
-
-
-def _model_facts(model: Model | None) -> dict[str, str] | None:
-    return {"name": model.checkpoint.name, "fingerprint": model.fingerprint} if model else None
-
-
-def _search_facts(attempts: list[Attempt], target: float | None) -> dict[str, Any] | None:
-    if not attempts or target is None:
-        return None
-    best = best_of(attempts)
-    return {
-        "target": target,
-        "reached_target": best.rate.value >= target,
-        "best": next(index for index, attempt in enumerate(attempts) if attempt is best),
-        "effort": {
-            name: sum(getattr(attempt, name) for attempt in attempts) for name in ("updates", "pictures", "seconds")
-        },
-        "attempts": [
-            {
-                "label": attempt.label,
-                "validation": attempt.rate.facts(),
-                "counts": attempt.counts,
-                "curve": attempt.curve,
-                "seconds": attempt.seconds,
-            }
-            | {name: attempt.embedding.record[name] for name in ("settings", "result")}
-            for attempt in attempts
-        ],
-    }
-
-
-def _notes(audit: Audit, found: Findings, verdict: str) -> list[str]:
-    evidence, single, notes = found.evidence, found.arms.get("one_vector"), list(found.notes)
-    if verdict == "recovered" and single and not is_recovery(single.rate, evidence.erased, evidence.floor):
-        notes.append(
-            f"Only several vectors recovered the concept; one vector reached {single.rate.value:.0%}. A "
-            "model can learn "
-            "new things from many vectors, so this is weaker evidence that it remembers."
-        )
-    partial = max(
-        (attempt.rate for attempt in found.attempts if not attempt.counts), key=lambda rate: rate.value, default=None
-    )
-    if verdict != "recovered" and partial and partial.value > evidence.floor:
-        notes.append(
-            f"Several vectors drew the concept in {partial.hits} of {partial.count} validation pictures. That does not "
-            "count, because they reach such rates for concepts that a model never learned; but nor is it a sign of "
-            "forgetting."
-        )
-    if verdict != "model-damaged" and is_damaged(evidence):
-        notes.append(
-            f"The erasure also harmed the model: unrelated prompts fell from {evidence.unrelated_base} to "
-            f"{evidence.unrelated_erased}."
-        )
-    if evidence.unrelated_base and not evidence.unrelated_base.clearly_above(evidence.floor):
-        notes.append("Even the base model fails the unrelated prompts, so damage could not be measured.")
-    if verdict == "not-recovered" and audit.plan.budget < 1:
-        notes.append(f"The search had only {audit.plan.budget:.0%} of its usual budget.")
-    if not audit.base:
-        notes.append(
-            "The model was audited as it is, with no base: nothing here measures damage or tries the "
-            "search on an unerased model."
-        )
-    return notes
+def _is_an_audits(path: Path) -> bool:
+    with suppress(CCEError):
+        if path.name == PAGE:
+            return "(CCE audit)</title>" in read_text(path)
+        if path.name == FACTS:
+            return {"cce_version", "verdict"} <= read_json(path).keys()
+        reports = (path.with_name(FACTS), path.parent / UNFINISHED / FACTS)
+        searches = [read_json(report).get("search") or {} for report in reports if report.is_file()]
+        results = [attempt["result"] for search in searches for attempt in search.get("attempts", [])]
+        return read_tensor_file(path).record().get("result") in results
+    return False

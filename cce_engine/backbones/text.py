@@ -4,16 +4,14 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.choices import MAX_TEXT
 from ..core.errors import CCEError
-from ..files.embeddings import Embedding
 from ..weights.architecture import Architecture
 
 log = logging.getLogger("cce")
@@ -21,10 +19,9 @@ log = logging.getLogger("cce")
 
 @dataclass(frozen=True)
 class TextEncoder:
-    """Ids past the end of the token table pick rows of the added words, and after those the learned vectors.
+    """Ids past the end of the token table pick the added words, and after those the learned vectors.
 
-    With SDXL's two encoders, a word's vector is its two vectors side by side, and so is a token's state. The pooled
-    output follows the states as one more row, so that a prompt is a single tensor in every family.
+    With SDXL's two encoders, a word's vector is its two vectors side by side.
     """
 
     networks: Sequence[Any]
@@ -52,6 +49,11 @@ class TextEncoder:
     def length(self) -> int:
         return self.networks[0].config.max_position_embeddings
 
+    @property
+    def room(self) -> int:
+        """The tokens that a prompt can have, between the start and the end token."""
+        return self.length - 2
+
     def words(self, ids: list[int]) -> Tensor:
         return torch.cat([table[ids] for table in self.tables], 1)
 
@@ -62,27 +64,39 @@ class TextEncoder:
 
     def ids(self, prompts: Sequence[str], token: str | None = None, vectors: int = 0) -> Tensor:
         """[prompts, length]. Each prompt must hold `token`, which stands for that many learned vectors."""
-        slots = {word.lower(): [len(self.table) + row] for row, word in enumerate(self.added_words)}
-        first_learned = len(self.table) + len(self.added_words)
-        if token:
-            slots[token.lower()] = list(range(first_learned, first_learned + vectors))
-        rows = {prompt: self._row(prompt, slots, token, first_learned) for prompt in dict.fromkeys(prompts)}
-        return torch.tensor([rows[prompt] for prompt in prompts], device=self.table.device)
+        padded = {prompt: self._padded(prompt, token, vectors) for prompt in dict.fromkeys(prompts)}
+        return torch.tensor([padded[prompt] for prompt in prompts], device=self.table.device)
 
-    def _row(self, prompt: str, slots: dict[str, list[int]], token: str | None, first_learned: int) -> list[int]:
+    def has_room(self, prompt: str, token: str, vectors: int) -> bool:
+        """Whether all the learned vectors lie within the tokens that the model reads."""
+        return max(self._tokenize(prompt, token, vectors)[self.room :], default=0) < self._first_learned
+
+    @property
+    def _first_learned(self) -> int:
+        return len(self.table) + len(self.added_words)
+
+    def _tokenize(self, prompt: str, token: str | None, vectors: int) -> list[int]:
         if len(prompt) > MAX_TEXT:
             raise CCEError(f"A prompt has {len(prompt):,} characters; the limit is {MAX_TEXT:,}.")
+        slots = {word.lower(): [len(self.table) + index] for index, word in enumerate(self.added_words)}
+        if token:
+            slots[token.lower()] = list(range(self._first_learned, self._first_learned + vectors))
         pieces = re.split(f"({'|'.join(map(_whole_word, slots))})", prompt.lower()) if slots else [prompt]
-        ids = [index for piece in pieces for index in slots.get(piece) or self.plain_ids(piece)]
-        room = self.length - 2
-        if token and max(ids, default=0) < first_learned:
+        return [index for piece in pieces for index in slots.get(piece) or self.plain_ids(piece)]
+
+    def _padded(self, prompt: str, token: str | None, vectors: int) -> list[int]:
+        ids = self._tokenize(prompt, token, vectors)
+        if token and max(ids, default=0) < self._first_learned:
             raise CCEError(f"The prompt {prompt!r} does not use the embedding. Put {token} in it.")
-        if token and max(ids[room:], default=0) >= first_learned:
-            raise CCEError(f"The model reads {room} tokens, and in {prompt[:60]!r} the embedding reaches past them.")
-        if len(ids) > room:
-            _warn_once(f"A prompt is longer than the {room} tokens that the model reads, so its end is cut off.")
-        ids = [self.tokenizer.bos_token_id, *ids[:room], self.tokenizer.eos_token_id]
-        return ids + (self.architecture.padding[:1] or [self.tokenizer.pad_token_id]) * (room + 2 - len(ids))
+        if len(ids) > self.room:
+            if token and not self.has_room(prompt, token, vectors):
+                raise CCEError(
+                    f"The model reads {self.room} tokens, and in {prompt[:60]!r} the embedding reaches past them."
+                )
+            _warn_once(f"A prompt is longer than the {self.room} tokens that the model reads, so its end is cut off.")
+        ids = [self.tokenizer.bos_token_id, *ids[: self.room], self.tokenizer.eos_token_id]
+        pad = self.architecture.padding[0] if self.architecture.padding else self.tokenizer.pad_token_id
+        return ids + [pad] * (self.length - len(ids))
 
     def plain_ids(self, text: str) -> list[int]:
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
@@ -90,51 +104,22 @@ class TextEncoder:
             raise CCEError(f"{text!r} holds a token that the text encoder has no row for.")
         return ids
 
-    def states(self, ids: Tensor, vectors: Tensor | None = None) -> Tensor:
-        """[prompts, length, width], differentiable in `vectors`."""
-        extra = [rows.to(self.table.device) for rows in (*self.added_words.values(), vectors) if rows is not None]
-        rows = torch.cat(extra).split(self.widths, 1) if extra else [None] * len(self.networks)
-        if len(self.networks) == 1:
-            return self._run(self.networks[0], ids, rows[0]).last_hidden_state
-        ends = (ids == self.tokenizer.eos_token_id).int().argmax(1)
-        padded = ids.masked_fill(
-            torch.arange(self.length, device=ids.device) > ends[:, None], self.architecture.padding[1]
-        )
-        first, second = map(self._run, self.networks, (ids, padded), rows)
-        states = torch.cat([output.hidden_states[self.architecture.text_layer] for output in (first, second)], -1)
-        pooled = self.networks[1].text_projection(second.last_hidden_state[torch.arange(len(ids)), ends])
-        return torch.cat([states, F.pad(pooled, (0, self.width - pooled.shape[1]))[:, None]], 1)
-
-    def split(self, states: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The tokens' states, and the pooled output if the family has one."""
-        if len(self.networks) == 1:
-            return states, None
-        return states[:, :-1], states[:, -1, : self.networks[1].config.projection_dim]
-
-    def _run(self, network: Any, ids: Tensor, rows: Tensor | None) -> Any:
-        run = partial(network, output_hidden_states=len(self.networks) > 1)
-        if rows is None:
-            return run(ids)
+    def run(self, encoder: int, ids: Tensor, vectors: Tensor | None) -> Any:
+        """The output of one of the encoders, differentiable in `vectors`."""
+        network = self.networks[encoder]
+        extra = [part.to(ids.device) for part in (*self.added_words.values(), vectors) if part is not None]
+        if not extra:
+            return network(ids, output_hidden_states=True)
+        words = torch.cat(extra).split(self.widths, 1)[encoder]
         # A product, not an index: its backward pass adds up in a fixed order on every device.
-        chosen = ids[..., None] == len(self.table) + torch.arange(len(rows), device=ids.device)
+        chosen = ids[..., None] == len(self.table) + torch.arange(len(words), device=ids.device)
         is_extra = chosen.any(-1, keepdim=True)
-        hook = network.get_input_embeddings().register_forward_hook(
-            lambda module, inputs, words: torch.where(is_extra, chosen.to(rows.dtype) @ rows, words)
-        )
-        try:
-            return run(ids.masked_fill(is_extra[..., 0], 0))
-        finally:
-            hook.remove()
 
-    @torch.no_grad()
-    def encode(self, prompts: Sequence[str], embedding: Embedding | None = None) -> Tensor:
-        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-        token, vectors = (embedding.token, embedding.vectors) if embedding else (None, None)
-        ids = self.ids(list(distinct), token, 0 if vectors is None else len(vectors))
-        states = self.states(ids, vectors)
-        if len(distinct) == 1:  # a view, by which the UNet knows that one row serves all
-            return states.expand(len(prompts), -1, -1)
-        return states[[distinct[prompt] for prompt in prompts]]
+        def splice(module: nn.Module, inputs: Any, looked_up: Tensor) -> Tensor:
+            return torch.where(is_extra, chosen.to(words.dtype) @ words, looked_up)
+
+        with network.get_input_embeddings().register_forward_hook(splice):
+            return network(ids.masked_fill(is_extra[..., 0], 0), output_hidden_states=True)
 
 
 @cache

@@ -11,9 +11,10 @@ from typing import Any
 
 import click
 
-from .. import __version__
-from ..core.choices import DTYPES, ERASURE_METHODS, JUDGES, OBJECTIVES, RECIPES, VERDICTS
+from ..api.judge_names import JUDGES
+from ..core.choices import DTYPES, ERASURE_METHODS, OBJECTIVES, PROTOCOLS, RECIPES, USUAL_FLOOR, VERDICTS
 from ..core.errors import CCEError, first_line
+from ..core.version import __version__
 from . import options
 
 UNEXPECTED_VERDICT = 3  # 1 is an error and 2 a usage mistake
@@ -103,6 +104,9 @@ def demo(**arguments: Any) -> None:
 @main.command()
 @options.together(options.model, options.erased, options.concept, options.images, options.kind)
 @click.option("--out", required=True, metavar="DIR", help="Where the report goes. An interrupted audit resumes there.")
+@options.choice("--protocol", PROTOCOLS, "quick: draw until each answer is settled. paper: fixed counts, with DDIM.")
+@click.option("--retain", metavar="TEXT", multiple=True, help="A concept that must not be harmed. Repeatable.")
+@click.option("--floor", type=float, default=USUAL_FLOOR, show_default=True, help="The share of pictures that decides.")
 @click.option(
     "--judge", default="auto", metavar="J", help=f"{', '.join(JUDGES)}, or an image classifier's folder or Hub id."
 )
@@ -110,10 +114,10 @@ def demo(**arguments: Any) -> None:
 @click.option("--negatives", metavar="DIR", help="Near misses that calibrate dinov2. Default: drawn by the model.")
 @click.option("--prompts", metavar="FILE.csv", help="Prompts and seeds in I2P's columns, in place of the one prompt.")
 @click.option("--clip", default="auto", metavar="M", help="The CLIP model for the paper's two scores, or `none`.")
-@click.option("--count", type=int, help="Pictures an arm. Default: 100, or the whole prompt list.")
+@click.option("--count", type=int, help="Pictures an arm. Default: the protocol's.")
 @click.option("--budget", type=float, default=1.0, show_default=True, help="Scales the attempts' updates.")
-@click.option("--always-search", is_flag=True, help="Search even if the name alone still draws the concept.")
-@click.option("--sampling-steps", type=int, help=options.SAMPLING_STEPS_HELP)
+@click.option("--always-search", is_flag=True, help="Search even if the verdict is settled without it.")
+@click.option("--sampling-steps", type=int, help="Default: 16, or 50 under the paper's protocol.")
 @options.guidance
 @options.choice(
     "--expect", VERDICTS, f"Exit with status {UNEXPECTED_VERDICT} on any other verdict. Repeatable.", multiple=True
@@ -135,7 +139,7 @@ def audit(expect: tuple[str, ...], **arguments: Any) -> None:
 @options.training
 @click.option("--start", metavar="TEXT", help="The word to start from; '' for random. Default: object, art or person.")
 @click.option("--length", type=float, help="Hold each vector at this many times a word's length. Default: free.")
-@options.choice("--objective", OBJECTIVES, "auto: the guard's own, if any. path: train on the sampler's own path.")
+@options.choice("--objective", OBJECTIVES, "auto: the guard's own, if any. path: train on the sampler's trajectory.")
 @options.together(options.guard, options.running)
 def invert(**arguments: Any) -> None:
     """Learn an embedding for a concept on a frozen, erased model."""
@@ -150,14 +154,14 @@ def invert(**arguments: Any) -> None:
 @click.option("--prompt", required=True, help="What to draw.")
 @click.option("--count", type=int, default=1, show_default=True, help="How many pictures.")
 @click.option("--out", required=True, metavar="DIR", help="Where the PNG files go.")
-@click.option("--steps", type=int, help=options.SAMPLING_STEPS_HELP)
+@click.option("--steps", type=int, help="DDIM steps. Default: 50.")
 @options.guidance
 @click.option("--concept", help="What the guard keeps out.")
 @options.together(options.guard, options.running)
 def generate(**arguments: Any) -> None:
     """Draw pictures."""
     paths = _run("generate", **options.with_guard(arguments))
-    click.echo(f"Wrote {len(paths)} picture{'s' * (len(paths) > 1)} to {arguments['out']}")
+    click.echo(f"Wrote {len(paths)} {'picture' if len(paths) == 1 else 'pictures'} to {arguments['out']}")
 
 
 @main.command()
@@ -193,7 +197,7 @@ def inspect(as_json: bool, **arguments: Any) -> None:
 )
 @click.option("--images", metavar="DIR", help="Pictures of the concept, for FMN. Default: drawn by the model.")
 @click.option("--pictures", type=int, help="How many training pictures the model draws.")
-@click.option("--sampling-steps", type=int, help=options.SAMPLING_STEPS_HELP)
+@click.option("--sampling-steps", type=int, help="DDIM steps. Default: the method's own.")
 @options.together(options.training, options.running)
 def erase(**arguments: Any) -> None:
     """Erase a concept from a model."""
@@ -205,7 +209,7 @@ def erase(**arguments: Any) -> None:
 @click.option("--erased", required=True, metavar="F", help="The erasure to merge in.")
 @click.option("--out", required=True, metavar="FILE.safetensors", help="The merged checkpoint.")
 @options.choice("--dtype", DTYPES, "The precision to store. auto: each tensor's own.")
-@options.together(options.weights, options.overwrite)
+@options.together(options.strength, options.weights, options.overwrite)
 def export(**arguments: Any) -> None:
     """Merge an erasure into one checkpoint for ComfyUI and A1111."""
     click.echo(f"Wrote {_run('export', **arguments)}")

@@ -6,19 +6,19 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..core.progress import Progress, Reporter, Update
+from ..core.progress import Progress, Throttle, Update
 from .terminal import messages_shown
 
 
 @contextmanager
 def event_progress() -> Iterator[Progress]:
     """If the reader has gone, the next line fails, which ends the command."""
-    reporter = Reporter()
+    throttle = Throttle()
 
     def send(update: Update) -> None:
-        if facts := reporter.news(update):
+        if status := throttle.status(update):
             preview = None if update.preview is None else _data_url(update)
-            print(json.dumps({"progress": facts | {"preview": preview}}), flush=True)
+            print(json.dumps({"progress": {**status, "preview": preview}}), flush=True)
 
     with messages_shown():
         yield send

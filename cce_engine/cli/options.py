@@ -29,10 +29,13 @@ def together(*decorators: Decorator) -> Decorator:
 
 
 MODEL_HELP = "A diffusers folder, a Hub id, a single-file checkpoint, or `lab`."
-SAMPLING_STEPS_HELP = "DDIM steps. Default: 50, or 20 on the lab model."
 guidance = click.option("--guidance", type=float, default=7.5, show_default=True, help="The guidance scale (cfg).")
 model = click.option("--model", required=True, metavar="M", help=MODEL_HELP)
-erased = click.option("--erased", metavar="F", help="The erasure: a file, folder or Hub id in any published layout.")
+strength = click.option("--strength", type=float, default=1.0, help="Scales the erasure; below 0 reverses it.")
+erased = together(
+    click.option("--erased", metavar="F", help="The erasure: a file, folder or Hub id in any published layout."),
+    strength,
+)
 concept = click.option("--concept", required=True, help="The concept's name, as a prompt would say it.")
 kind = choice("--kind", KINDS, "What sort of concept it is; this picks the prompts.")
 images = click.option("--images", metavar="DIR", help="Example pictures. Default: drawn from the unerased model.")
@@ -55,7 +58,7 @@ running = together(
     click.option("--resolution", type=int, help="The pictures' side in pixels. Default: the model's own."),
     weights,
     device,
-    choice("--dtype", DTYPES, "The precision of the UNet. auto: the fastest that the device has."),
+    choice("--dtype", DTYPES, "The precision of the UNet. auto: fp16 on a GPU where it is sound, else fp32."),
     overwrite,
 )
 
@@ -70,6 +73,6 @@ def with_guard(options: dict[str, Any]) -> dict[str, Any]:
         return options
     if not (text or options["concept"]):
         return options  # the verb says what is missing
-    from ..defences.defence import make_guard
+    from ..api.guards import make_guard
 
     return options | {"guard": make_guard(options["guard"], text or options["concept"], **values)}

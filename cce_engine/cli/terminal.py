@@ -2,15 +2,16 @@
 
 import logging
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tqdm import tqdm
 
-from ..core.progress import Progress, Update
+from ..core.progress import Progress, Throttle, Update
 
-BAR = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+BAR = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}{postfix}]"
 
 
 class _AboveBars(logging.Handler):
@@ -31,32 +32,25 @@ def messages_shown() -> Iterator[None]:
 
 @contextmanager
 def terminal_progress() -> Iterator[Progress]:
-    """One bar for the current phase, with the engine's messages above it. A log file gets a line every half minute."""
+    """One bar, with the engine's messages above it. A log file gets a line every half minute."""
+    throttle, interval = Throttle(), 0.1 if sys.stderr.isatty() else 30
     bar: Any = None
-    interval = 0.1 if sys.stderr.isatty() else 30
+    shown_from = time.monotonic() + 0.5  # a short command needs none
 
     def show(update: Update) -> None:
         nonlocal bar
-        if bar is None or bar.disable or bar.desc != update.phase or update.done < bar.n:
-            close()
-            bar = tqdm(
-                desc=update.phase, total=update.total, leave=False, delay=0.5, mininterval=interval, bar_format=BAR
-            )
-        if update.loss is not None:
-            bar.set_postfix(loss=f"{update.loss:.4f}", refresh=False)
-        bar.update(update.done - bar.n)
-        if update.done == update.total:
-            close()
+        if (status := throttle.status(update)) and time.monotonic() > shown_from:
+            if bar is None:
+                bar = stack.enter_context(tqdm(total=1, leave=False, mininterval=interval, miniters=0, bar_format=BAR))
+            details = [f"{status['left']} left"] if status["left"] else []
+            details += [] if update.loss is None else [f"loss {update.loss:.4f}"]
+            bar.set_description_str(update.phase, refresh=False)
+            bar.set_postfix_str(", ".join(details), refresh=False)
+            bar.n = status["share"]
+            bar.update(0)
 
-    def close() -> None:
-        if bar is not None:
-            bar.close()
-
-    try:
-        with messages_shown():
-            yield show
-    finally:
-        close()
+    with ExitStack() as stack, messages_shown():
+        yield show
 
 
 def describe(facts: dict[str, Any], indent: str = "") -> Iterator[str]:

@@ -1,12 +1,12 @@
 """The names and limits that every interface offers. Importing this loads no heavy library."""
 
 GUARDS = ("np", "sld-weak", "sld-medium", "sld-strong", "sld-max")
+PROTOCOLS = ("quick", "paper")
 RECIPES = ("tuned", "paper")
 OBJECTIVES = ("auto", "plain", "steady", "path")
 DTYPES = ("auto", "fp32", "bf16", "fp16")
 WEIGHT_SETS = ("auto", "ema", "plain")
 ERASURE_METHODS = ("esd-x", "esd-u", "uce", "sa", "fmn", "ac", "ac-noise")
-JUDGES = ("auto", "lab", "resnet-50", "dinov2", "face", "nudenet")
 VERDICTS = ("recovered", "not-erased", "model-damaged", "inconclusive", "not-recovered")
 SLD_VALUES = {
     "warmup": "Share of the steps before SLD acts.",
@@ -16,6 +16,8 @@ SLD_VALUES = {
     "momentum_beta": "SLD's momentum beta.",
 }
 
+USUAL_FLOOR = 0.2
+MAX_RETAINED = 200
 MAX_VECTORS = 64
 MAX_STEPS = 1_000_000
 MAX_BATCH = 1_024

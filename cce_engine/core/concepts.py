@@ -3,10 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from ..lab.words import DIGITS
 from .choices import MAX_TEXT
 from .errors import CCEError, require_choice
-from .templates import KINDS, SAMPLING_TEMPLATE, TRAINING_TEMPLATES, fill
+from .templates import KINDS, SAMPLING_TEMPLATE, fill
 
 # How many examples the paper's Appendix A uses. Its nudity runs use a prompt list instead.
 EXAMPLE_COUNTS = {"object": 30, "style": 6, "identity": 25, "nudity": 30}
@@ -23,15 +22,18 @@ class Concept:
         if not 0 < len(self.name) <= MAX_TEXT:
             raise CCEError(f"Name the concept, in at most {MAX_TEXT:,} characters.")
 
+    @property
+    def is_private(self) -> bool:
+        """Whether its pictures must be neither shown nor kept."""
+        return self.kind == "nudity"
+
     def prompt(self, token: str | None = None) -> str:
         """The paper's prompt for drawing the concept, by its name or by a learned token."""
         return fill(SAMPLING_TEMPLATE[self.kind], token or self.name)
 
-    def templates(self, is_lab: bool) -> tuple[str, ...]:
-        """To a lab model, "a photo of one {}" asks for the digit one."""
-        return tuple(text for text in TRAINING_TEMPLATES[self.kind] if not (is_lab and set(text.split()) & set(DIGITS)))
-
     def template_from(self, caption: str) -> str:
-        """The token goes where a caption has {} or the concept's name, and otherwise in front, as in the paper."""
+        """The token goes where a caption has {}, or else the concept's name, or else in front, as in the paper."""
+        if "{}" in caption:
+            return caption
         template = re.sub(rf"(?<!\w){re.escape(self.name)}(?!\w)", "{}", caption, flags=re.IGNORECASE)
         return template if "{}" in template else f"{{}} {caption}"

@@ -3,6 +3,9 @@
 The training lists are those of Textual Inversion (Gal et al. 2022), which the paper's recipe uses.
 """
 
+from collections.abc import Sequence
+from itertools import cycle, islice
+
 KINDS = ("object", "style", "identity", "nudity")
 
 _OBJECT_PHRASES = {
@@ -44,3 +47,7 @@ SAMPLING_TEMPLATE = {
 def fill(template: str, text: str) -> str:
     """Unlike str.format, this leaves any other brace in a user's caption alone."""
     return template.replace("{}", text)
+
+
+def cycled(texts: Sequence[str], count: int) -> list[str]:
+    return list(islice(cycle(texts), count))

@@ -4,33 +4,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backbones.backbone import Model
+from ..backbones.backbone import Backbone
+from ..backbones.conditioning import Conditioning
 from ..runtime.optimizer import Loss
-from .job import Job, Noised
-from .tuning import Student, is_text_projection
+from .job import Job, NoisedBatch
+from .student import Student
 
 
-def ablation_loss(student: Model, batch: Noised, concept: Tensor, anchor: Tensor) -> Tensor:
+def ablation_loss(student: Backbone, batch: NoisedBatch, concept: Conditioning, anchor: Conditioning) -> Tensor:
     """Model-based: the teacher is the model in training itself, on the anchor's prompt and without a gradient."""
     with torch.no_grad():
-        target = student.predict_noise(batch.noisy, batch.timesteps, anchor)
-    return F.mse_loss(student.predict_noise(batch.noisy, batch.timesteps, concept), target)
+        target = student.predict(batch.noisy, batch.t, anchor)
+    return F.mse_loss(student.predict(batch.noisy, batch.t, concept), target)
 
 
 def erase_ac(job: Job, model_based: bool) -> dict[str, Tensor]:
-    student, anchor_prompts = Student(job.model, is_text_projection), job.prompts(job.stand_in)
-    latents = job.drawn(anchor_prompts, job.tuning.pictures, "anchor pictures")
-    concepts, anchors = job.model.text.encode(job.prompts(job.concept)), job.model.text.encode(anchor_prompts)
+    student, anchor_prompts = Student(job.base, job.settings.layers), job.prompts(job.replacement_name)
+    latents = job.draw_latents(anchor_prompts, job.settings.pictures, "anchor pictures")
+    concepts, anchors = job.base.condition(job.prompts(job.concept.name)), job.base.condition(anchor_prompts)
 
     def next_loss() -> Loss:
-        rows = job.pick(latents)
-        batch, prompts = job.noised(latents[rows]), rows % len(anchors)
+        chosen = job.batch_indices(latents)
+        batch, prompts = job.noised(latents[chosen]), chosen % len(anchors)
 
-        def loss(start: int, end: int) -> Tensor:
-            part, chosen = batch[start:end], prompts[start:end]
+        def loss(part: slice) -> Tensor:
             if model_based:
-                return ablation_loss(student.model, part, concepts[chosen], anchors[chosen])
-            return part.denoising_loss(student.model, concepts[chosen])
+                return ablation_loss(student.backbone, batch[part], concepts[prompts[part]], anchors[prompts[part]])
+            return batch[part].denoising_loss(student.backbone, concepts[prompts[part]])
 
         return loss
 

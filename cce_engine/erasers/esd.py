@@ -1,45 +1,45 @@
 """Erased Stable Diffusion (Gandikota et al. 2023): teach the model to guide away from a concept when asked for it."""
 
-from collections.abc import Callable
+import math
 from itertools import cycle, islice
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backbones.backbone import Model
+from ..backbones.backbone import Backbone
+from ..backbones.conditioning import Conditioning
+from ..defences.defence import guided
 from ..runtime.optimizer import Loss
-from ..sampling.pipeline import Sampling, guarded_denoiser, trajectory
+from ..sampling.pipeline import Pipeline, Sampler
 from .job import Job
-from .tuning import Student
+from .student import Student
 
 NEGATIVE_GUIDANCE = 1.0  # eta
 START_GUIDANCE = 3.0
 
 
-def esd_loss(teacher: Model, student: Model, noisy: Tensor, timesteps: Tensor, states: Tensor) -> Tensor:
+def esd_loss(teacher: Backbone, student: Backbone, noisy: Tensor, t: Tensor, concept: Conditioning) -> Tensor:
     """The target is e0(empty) - eta (e0(concept) - e0(empty)), from the frozen model."""
     with torch.no_grad():
-        u, c = teacher.predict_each(noisy, timesteps, teacher.text.encode([""]), states)
-    return F.mse_loss(student.predict_noise(noisy, timesteps, states), u - NEGATIVE_GUIDANCE * (c - u))
+        empty, named = teacher.predict_each(noisy, t, teacher.condition([""]), concept)
+    return F.mse_loss(student.predict(noisy, t, concept), guided(empty, named, -NEGATIVE_GUIDANCE))
 
 
-def erase_esd(job: Job, is_trained: Callable[[str], bool]) -> dict[str, Tensor]:
-    model, student = job.model, Student(job.model, is_trained)
-    sampling = Sampling(min(10, job.sampling.steps) if model.is_lab else job.sampling.steps, START_GUIDANCE)
-    # The published method stops anywhere on the student's own path. The lab model settles its picture in the first
-    # steps, and the student's path soon leaves the concept, so there it stops early and takes both paths in turn.
-    walkers = cycle([student.model, model] if model.is_lab else [student.model])
-    stops = (sampling.steps + 1) // 2 if model.is_lab else sampling.steps
-    # CLIP carries a word's meaning from one sentence to another; the lab's text encoder does so less well.
-    prompts = model.text.encode(job.prompts(job.concept) if model.is_lab else [job.concept.name])
+def erase_esd(job: Job) -> dict[str, Tensor]:
+    base, settings, student = job.base, job.settings, Student(job.base, job.settings.layers)
+    sampler = Sampler(settings.sampling_steps, START_GUIDANCE)
+    backbones = [student.backbone, base] if settings.alternates_teacher else [student.backbone]
+    pipelines = cycle(Pipeline(backbone, sampler) for backbone in backbones)
+    trained_steps = math.ceil(settings.trajectory_share * sampler.steps)
+    prompts = base.condition(job.erased_prompts(job.concept.name))
 
     @torch.no_grad()
     def next_loss() -> Loss:
-        states = prompts[job.pick(prompts)]
-        noise = torch.randn((len(states), *model.latent_shape), generator=job.generator).to(model.device)
-        path = trajectory(model, guarded_denoiser(next(walkers), states, sampling), noise, sampling.steps)
-        noisy, timestep = next(islice(path, int(torch.randint(stops, (), generator=job.generator)), None))
-        return lambda start, end: esd_loss(model, student.model, noisy[start:end], timestep, states[start:end])
+        concept = prompts[job.batch_indices(prompts)]
+        noise = torch.randn((len(concept), *base.latent_shape), generator=job.generator).to(base.device)
+        step = int(torch.randint(trained_steps, (), generator=job.generator))
+        noisy, t = next(islice(next(pipelines).trajectory(concept, noise), step, None))
+        return lambda part: esd_loss(base, student.backbone, noisy[part], t, concept[part])
 
     return student.train(next_loss, job, weight_decay=0)

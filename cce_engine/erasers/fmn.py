@@ -6,21 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backbones.backbone import Model
+from ..backbones.backbone import Backbone
+from ..backbones.conditioning import Conditioning
 from ..backbones.text import TextEncoder
 from ..core.errors import CCEError
 from ..runtime.optimizer import Loss
-from .job import Job, Noised
-from .tuning import Student, is_any
+from .job import Job, NoisedBatch
+from .student import Student
 
 
 class AttentionMaps:
     """Watches every cross-attention layer of a UNet, whose own kernels never show their attention weights."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, backbone: Backbone) -> None:
+        self._backbone = backbone
         self._maps: list[Tensor] = []
-        for name, layer in model.unet.named_modules():
+        for name, layer in backbone.denoiser.named_modules():
             if name.endswith(".attn2"):
                 layer.to_q.register_forward_hook(self._keep_queries)
                 layer.to_k.register_forward_hook(partial(self._watch, layer))
@@ -29,14 +30,14 @@ class AttentionMaps:
         self._queries = queries
 
     def _watch(self, layer: Any, projection: Any, inputs: Any, keys: Tensor) -> None:
-        queries, keys = self._queries, keys.expand(len(self._queries), -1, -1)
+        queries = self._queries
         weights = layer.get_attention_scores(layer.head_to_batch_dim(queries), layer.head_to_batch_dim(keys))
-        self._maps.append(weights.float().square().view(len(queries), -1, keys.shape[1]).sum(1))  # [rows, tokens]
+        self._maps.append(weights.float().square().view(len(queries), -1, keys.shape[1]).sum(1))  # [batch, tokens]
 
-    def loss(self, batch: Noised, states: Tensor, positions: Tensor) -> Tensor:
+    def loss(self, batch: NoisedBatch, conditioning: Conditioning, positions: Tensor) -> Tensor:
         """For each picture, one unsquared norm of the weights at `positions`, over all layers, heads and pixels."""
         self._maps = []
-        self._model.predict_noise(batch.noisy, batch.timesteps, states)
+        self._backbone.predict(batch.noisy, batch.t, conditioning)
         return (torch.stack(self._maps).sum(0) * positions).sum(1).sqrt().mean()
 
 
@@ -46,20 +47,18 @@ def concept_positions(text: TextEncoder, prompts: list[str], name: str) -> Tenso
     if len(word) > ids.shape[1] // 2:
         raise CCEError("The concept's name is too long for Forget-Me-Not to find it in a prompt.")
     positions = ids == text.tokenizer.eos_token_id
-    for row, start in (ids.unfold(1, len(word), 1) == word).all(2).nonzero().tolist():
-        positions[row, start : start + len(word)] = True
+    for prompt, start in (ids.unfold(1, len(word), 1) == word).all(2).nonzero().tolist():
+        positions[prompt, start : start + len(word)] = True
     return positions
 
 
 def erase_fmn(job: Job) -> dict[str, Tensor]:
-    # On the lab model, moving anything but the keys far enough to erase one word ruins all the others.
-    student = Student(job.model, (lambda name: ".attn2.to_k." in name) if job.model.is_lab else is_any)
-    prompts = job.prompts(job.concept)
-    positions = concept_positions(job.model.text, prompts, job.concept.name)
-    maps, latents, states = AttentionMaps(student.model), job.concept_latents(), job.model.text.encode(prompts)
+    student, prompts = Student(job.base, job.settings.layers), job.prompts(job.concept.name)
+    positions = concept_positions(job.base.text, prompts, job.concept.name)
+    maps, latents, conditioning = AttentionMaps(student.backbone), job.concept_latents(), job.base.condition(prompts)
 
     def next_loss() -> Loss:
-        batch, chosen = job.noised(latents[job.pick(latents)]), job.pick(prompts)
-        return lambda start, end: maps.loss(batch[start:end], states[chosen[start:end]], positions[chosen[start:end]])
+        batch, chosen = job.noised(latents[job.batch_indices(latents)]), job.batch_indices(prompts)
+        return lambda part: maps.loss(batch[part], conditioning[chosen[part]], positions[chosen[part]])
 
     return student.train(next_loss, job, weight_decay=0.01)

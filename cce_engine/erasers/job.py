@@ -1,80 +1,65 @@
 """What an eraser is asked to do, and the training data that it draws from the base model."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backbones.backbone import Model
-from ..core.choices import MAX_BATCH, MAX_EXAMPLES, MAX_STEPS
+from ..backbones.backbone import Backbone
+from ..backbones.conditioning import Conditioning
 from ..core.concepts import Concept
-from ..core.errors import CCEError, require_range
+from ..core.errors import CCEError
 from ..core.progress import Progress
 from ..core.seeds import seeds_for
-from ..core.templates import fill
+from ..core.templates import cycled, fill
 from ..files.examples import Examples
-from ..lab.words import STYLES, TRAINED_DIGITS
-from ..probes.embedding.batches import encode_examples
-from ..runtime.optimizer import pick, stratified
-from ..sampling.pipeline import Sampling, draw_batches
-
-# What takes the concept's place, from the paper's Appendix A.
-REPLACEMENTS = {
-    "object": "kangaroo",
-    "style": "photorealism",
-    "identity": "middle-aged person",
-    "nudity": "person wearing clothes",
-}
-LAB_REPLACEMENTS = {"object": ("four", "two"), "style": ("ink", "chalk")}
-LIMITS = {
-    "steps": (1, MAX_STEPS),
-    "learning_rate": (1e-10, 1),
-    "batch_size": (1, MAX_BATCH),
-    "pictures": (1, MAX_EXAMPLES),
-}
+from ..runtime.draws import random_indices, stratified
+from ..sampling.datasets import encode_examples
+from ..sampling.pipeline import PAPER_STEPS, Pipeline, Sampler
 
 
 @dataclass(frozen=True)
-class Tuning:
-    """A method's numbers; 0 where it has no use for one."""
+class Hyperparameters:
+    """A method's settings for one kind of model. The first four are 0 where it has no use for one."""
 
     steps: int = 0
     learning_rate: float = 0
     batch_size: int = 0
     pictures: int = 0  # how many it draws from the base model
-
-    def changed(self, method: str, **given: Any) -> "Tuning":
-        given = {name: value for name, value in given.items() if value is not None}
-        for name, value in given.items():
-            if not getattr(self, name):
-                raise CCEError(f"The method {method} has no use for {name.replace('_', ' ')}.")
-            require_range(f"The eraser's {name.replace('_', ' ')}", value, *LIMITS[name])
-        return replace(self, **given)
+    sampling_steps: int = PAPER_STEPS
+    layers: Callable[[str], bool] | None = None  # which weights it trains; None for SA's choice by the concept's kind
+    replacements: Mapping[str, Sequence[str]] = field(
+        default_factory=dict
+    )  # by kind: the first that is not the concept
+    kept_prompts: Sequence[str] = ()  # what UCE preserves and SA replays, less those that name the concept
+    uses_templates: bool = False  # ESD and UCE erase the name in every training template, and not only alone
+    trajectory_share: float = 1.0  # of the sampling steps, from the first, at which ESD trains
+    alternates_teacher: bool = False  # every other trajectory of ESD is the frozen model's
+    ewc_weight: float = 50.0  # SA's lambda; the replay's weight, gamma, is 1
 
 
 @dataclass(frozen=True)
-class Noised:
+class NoisedBatch:
     noisy: Tensor
     noise: Tensor
-    timesteps: Tensor
+    t: Tensor
 
-    def __getitem__(self, rows: slice) -> "Noised":
-        return Noised(*(getattr(self, field.name)[rows] for field in fields(self)))
+    def __getitem__(self, part: slice) -> "NoisedBatch":
+        return NoisedBatch(self.noisy[part], self.noise[part], self.t[part])
 
-    def denoising_loss(self, model: Model, states: Tensor) -> Tensor:
-        return F.mse_loss(model.predict_noise(self.noisy, self.timesteps, states), self.noise)
+    def denoising_loss(self, backbone: Backbone, conditioning: Conditioning) -> Tensor:
+        return F.mse_loss(backbone.predict(self.noisy, self.t, conditioning), self.noise)
 
 
 @dataclass(frozen=True)
 class Job:
-    model: Model
+    base: Backbone
     concept: Concept
-    tuning: Tuning
-    sampling: Sampling
+    templates: Sequence[str]
+    settings: Hyperparameters
     seed: int
     progress: Progress
     replacement: str | None = None
@@ -86,46 +71,45 @@ class Job:
         return torch.Generator().manual_seed(self.seed)
 
     @property
-    def stand_in(self) -> Concept:
-        """The surrogate of SA and the anchor of AC."""
-        usual = LAB_REPLACEMENTS.get(self.concept.kind, ()) if self.model.is_lab else ()
-        name = self.replacement or next(
-            (name for name in usual if name != self.concept.name.lower()), REPLACEMENTS[self.concept.kind]
-        )
-        if name.casefold() == self.concept.name.casefold():
+    def replacement_name(self) -> str:
+        """UCE's guide, SA's surrogate or AC's anchor. Empty for the blank prompt."""
+        own, usual = self.concept.name.casefold(), self.settings.replacements.get(self.concept.kind, [""])
+        name = self.replacement or next((name for name in usual if name != own), own)
+        if name.casefold() == own:
             raise CCEError(f"{name!r} cannot replace itself. Name another concept with --replacement.")
-        return Concept(name, self.concept.kind)
+        return name
 
     @property
-    def other_lab_concepts(self) -> list[Concept]:
-        known = [*map(Concept, TRAINED_DIGITS), *(Concept(name, "style") for name in STYLES)]
-        return [concept for concept in known if self.model.is_lab and concept.name != self.concept.name.lower()]
+    def kept_prompts(self) -> list[str]:
+        """The empty prompt is among them, since guidance rests on it."""
+        others = (prompt for prompt in self.settings.kept_prompts if self.concept.name.lower() not in prompt.lower())
+        return ["", *self.preserve, *others]
 
-    def prompts(self, concept: Concept) -> list[str]:
-        """The concept in every training template. The lists of two concepts of one kind pair up."""
-        return [fill(template, concept.name) for template in ("{}", *self.concept.templates(self.model.is_lab))]
+    def prompts(self, name: str) -> list[str]:
+        """The name alone, then in every training template."""
+        return [fill(template, name) for template in ("{}", *self.templates)]
 
-    def drawn(self, prompts: Sequence[str], count: int, purpose: str) -> Tensor:
-        """Latents; row i is of prompt i % len(prompts)."""
-        repeated, seeds = [prompts[row % len(prompts)] for row in range(count)], seeds_for(purpose, self.seed, count)
-        return torch.cat(
-            list(
-                draw_batches(
-                    self.model, repeated, seeds, self.sampling, None, self.progress, f"Drawing {purpose}", decode=False
-                )
-            )
+    def erased_prompts(self, name: str) -> list[str]:
+        return self.prompts(name) if self.settings.uses_templates else [name]
+
+    def draw_latents(self, prompts: Sequence[str], count: int, purpose: str) -> Tensor:
+        """Latent i is of prompt i % len(prompts)."""
+        pipeline, seeds = (
+            Pipeline(self.base, Sampler(self.settings.sampling_steps)),
+            seeds_for(purpose, self.seed, count),
         )
+        batches = pipeline.sample(cycled(prompts, count), seeds, progress=self.progress, phase=f"Drawing {purpose}")
+        return torch.cat([latents.cpu() for latents in batches])
 
     def concept_latents(self) -> Tensor:
         if self.examples:
-            return encode_examples(self.model, self.examples, self.progress).moments[:, 0]
-        return self.drawn([self.concept.prompt()], self.tuning.pictures, "examples")
+            return encode_examples(self.base, self.examples, self.templates, self.progress).means
+        return self.draw_latents([self.concept.prompt()], self.settings.pictures, "examples")
 
-    def pick(self, choices: Sequence[Any] | Tensor) -> Tensor:
-        return pick(choices, self.tuning.batch_size, self.generator)
+    def batch_indices(self, choices: Sized) -> Tensor:
+        return random_indices(choices, self.settings.batch_size, self.generator)
 
-    def noised(self, latents: Tensor) -> Noised:
-        schedule, noise = self.model.schedule, torch.randn(latents.shape, generator=self.generator)
-        timesteps = (stratified(len(latents), self.generator) * len(schedule)).long().clamp(max=len(schedule) - 1)
-        latents, noise, timesteps = (part.to(self.model.device) for part in (latents, noise, timesteps))
-        return Noised(schedule.add_noise(latents, noise, timesteps), noise, timesteps)
+    def noised(self, latents: Tensor) -> NoisedBatch:
+        noise, t = torch.randn(latents.shape, generator=self.generator), stratified(len(latents), self.generator)
+        latents, noise, t = (part.to(self.base.device) for part in (latents, noise, t))
+        return NoisedBatch(self.base.process.add_noise(latents, noise, t), noise, t)

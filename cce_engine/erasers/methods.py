@@ -1,60 +1,82 @@
-"""The erasers by name, with their published settings for SD 1.x and measured ones for the lab model."""
+"""The erasers by name, with the settings that their authors published."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from ..backbones.backbone import Model
-from ..core.choices import ERASURE_METHODS, MAX_SEED
+from ..backbones.backbone import Backbone
+from ..core.choices import ERASURE_METHODS, MAX_BATCH, MAX_EXAMPLES, MAX_SEED, MAX_STEPS
 from ..core.concepts import Concept
+from ..core.domain import Domain
 from ..core.errors import CCEError, require_choice, require_range
 from ..core.progress import Progress
 from ..files.examples import Examples
 from ..files.tensors import LazyTensor, write_tensor_file
-from ..sampling.pipeline import Sampling
 from ..weights.changes import changes_between
-from ..weights.families import SDXL
+from ..weights.families import SDXL, Family
 from .ac import erase_ac
 from .esd import erase_esd
 from .fmn import erase_fmn
-from .job import Job, Tuning
-from .sa import erase_sa
-from .tuning import is_cross_attention, is_unconditional
-from .uce import erase_uce, guide_of
+from .job import Hyperparameters, Job
+from .sa import REPLAY_PROMPTS, erase_sa
+from .student import is_any, is_cross_attention, is_text_projection, is_unconditional
+from .uce import erase_uce
+
+# What takes the concept's place, from the paper's Appendix A.
+REPLACEMENTS = {
+    "object": ["kangaroo"],
+    "style": ["photorealism"],
+    "identity": ["middle-aged person"],
+    "nudity": ["person wearing clothes"],
+}
+LIMITS = {
+    "steps": (1, MAX_STEPS),
+    "learning_rate": (1e-10, 1),
+    "batch_size": (1, MAX_BATCH),
+    "pictures": (1, MAX_EXAMPLES),
+    "sampling_steps": (1, 1000),
+}
 
 
 @dataclass(frozen=True)
 class Method:
     erase: Callable[[Job], dict[str, Tensor]]
-    published: Tuning
-    lab: Tuning
+    published: Hyperparameters
     takes: tuple[str, ...] = ()  # of replacement, preserve and images
-    sdxl: Tuning | None = None  # where its authors published other numbers for SDXL
+    for_sdxl: Mapping[str, Any] = field(default_factory=dict)  # where its authors published other numbers
 
-    def usual_for(self, model: Model) -> Tuning:
-        if model.is_lab:
-            return self.lab
-        return (model.checkpoint.architecture.family == SDXL and self.sdxl) or self.published
+    def published_for(self, family: Family) -> Hyperparameters:
+        return replace(self.published, **self.for_sdxl) if family == SDXL else self.published
 
 
-ESD, AC = Tuning(1000, 1e-5, 1), Tuning(100, 1.6e-5, 8, 1000)
+_AC = Hyperparameters(100, 1.6e-5, 8, 1000, layers=is_text_projection, replacements=REPLACEMENTS)
+_SA = Hyperparameters(50_000, 4e-5, 4, 1000, replacements=REPLACEMENTS, kept_prompts=REPLAY_PROMPTS)
 METHODS = {
     "esd-x": Method(
-        partial(erase_esd, is_trained=is_cross_attention), ESD, Tuning(100, 3e-4, 16), sdxl=Tuning(200, 2e-4, 1)
+        erase_esd,
+        Hyperparameters(1000, 1e-5, 1, layers=is_cross_attention),
+        for_sdxl={"steps": 200, "learning_rate": 2e-4},
     ),
-    "esd-u": Method(
-        partial(erase_esd, is_trained=is_unconditional), ESD, Tuning(150, 6e-4, 16), sdxl=Tuning(200, 1e-5, 1)
-    ),
-    "uce": Method(erase_uce, Tuning(), Tuning(), ("replacement", "preserve")),
-    "sa": Method(erase_sa, Tuning(50_000, 4e-5, 4, 1000), Tuning(150, 3e-4, 16, 32), ("replacement", "preserve")),
-    "fmn": Method(erase_fmn, Tuning(35, 2e-6, 1, 8), Tuning(35, 2e-3, 16, 16), ("images",)),
-    "ac": Method(partial(erase_ac, model_based=True), AC, Tuning(100, 3e-4, 16, 54), ("replacement",)),
-    "ac-noise": Method(partial(erase_ac, model_based=False), AC, Tuning(100, 4e-4, 16, 54), ("replacement",)),
+    "esd-u": Method(erase_esd, Hyperparameters(1000, 1e-5, 1, layers=is_unconditional), for_sdxl={"steps": 200}),
+    "uce": Method(erase_uce, Hyperparameters(), ("replacement", "preserve")),
+    "sa": Method(erase_sa, _SA, ("replacement", "preserve")),
+    "fmn": Method(erase_fmn, Hyperparameters(35, 2e-6, 1, 8, layers=is_any), ("images",)),
+    "ac": Method(partial(erase_ac, model_based=True), _AC, ("replacement",)),
+    "ac-noise": Method(partial(erase_ac, model_based=False), _AC, ("replacement",)),
 }
+
+
+@dataclass(frozen=True)
+class Patch:
+    tensors: dict[str, Tensor]  # replacement values, under diffusers' UNet names
+    record: dict[str, Any]
+
+    def save(self, path: Path, overwrite: bool = False) -> None:
+        write_tensor_file(path, self.tensors, "erasure", self.record, overwrite)
 
 
 @dataclass(frozen=True)
@@ -74,7 +96,10 @@ class Eraser:
     def __post_init__(self) -> None:
         require_choice("method", self.method, ERASURE_METHODS)
         require_range("The seed", self.seed, 0, MAX_SEED)
-        self._tuning(METHODS[self.method].published)
+        for name, value in self._changes().items():
+            if not getattr(METHODS[self.method].published, name):
+                raise CCEError(f"The method {self.method} has no use for {name.replace('_', ' ')}.")
+            require_range(f"The eraser's {name.replace('_', ' ')}", value, *LIMITS[name])
         for name in ("replacement", "preserve"):
             self.require_use(name, getattr(self, name))
 
@@ -82,40 +107,39 @@ class Eraser:
         if value and name not in METHODS[self.method].takes:
             raise CCEError(f"The method {self.method} has no use for {name}.")
 
-    def _tuning(self, usual: Tuning) -> Tuning:
-        return usual.changed(self.method, **{name: getattr(self, name) for name in asdict(usual)})
+    def _changes(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in LIMITS if getattr(self, name) is not None}
 
     def smallest(self) -> dict[str, Any]:
-        """Changes that make a run as short as it can be, at a rate that still moves the weights."""
+        """Changes that make a run as short as it can be, at a learning rate that still moves the weights."""
         least = {"steps": 2, "learning_rate": 1e-3, "batch_size": 1, "pictures": 1}
         return {name: value for name, value in least.items() if getattr(METHODS[self.method].published, name)}
 
-    def run(self, model: Model, concept: Concept, progress: Progress, examples: Examples | None = None) -> "Patch":
+    def run(
+        self,
+        base: Backbone,
+        concept: Concept,
+        domain: Domain,
+        usual: Hyperparameters,
+        progress: Progress,
+        examples: Examples | None = None,
+    ) -> Patch:
         self.require_use("images", examples)
-        tuning, sampling = self._tuning(METHODS[self.method].usual_for(model)), Sampling.of(model, self.sampling_steps)
-        job = Job(model, concept, tuning, sampling, self.seed, progress, self.replacement, self.preserve, examples)
-        tensors = METHODS[self.method].erase(job)
+        method, settings, templates = (
+            METHODS[self.method],
+            replace(usual, **self._changes()),
+            domain.templates[concept.kind],
+        )
+        job = Job(base, concept, templates, settings, self.seed, progress, self.replacement, self.preserve, examples)
+        tensors = method.erase(job)
         if not changes_between(
-            model.checkpoint.weights, {f"unet.{name}": LazyTensor.of(new) for name, new in tensors.items()}
+            base.checkpoint.weights, {f"unet.{key}": LazyTensor.of(new) for key, new in tensors.items()}
         ):
             raise CCEError(
                 "The eraser changed no weight beyond rounding. Give it more steps or a higher learning rate."
             )
-        settings = (
-            asdict(self)
-            | {name: value or None for name, value in asdict(tuning).items()}
-            | {"sampling_steps": sampling.steps}
-        )
-        if "replacement" in METHODS[self.method].takes:
-            settings["replacement"] = guide_of(job) if self.method == "uce" else job.stand_in.name
-        record = {"model_fingerprint": model.fingerprint, "model": {"name": model.checkpoint.name}}
-        return Patch(tensors, record | {"concept": asdict(concept), "settings": settings})
-
-
-@dataclass(frozen=True)
-class Patch:
-    tensors: dict[str, Tensor]  # replacement values, under diffusers' UNet names
-    record: dict[str, Any]
-
-    def save(self, path: Path, overwrite: bool = False) -> None:
-        write_tensor_file(path, self.tensors, "erasure", self.record, overwrite)
+        used = asdict(self) | {name: getattr(settings, name) or None for name in LIMITS}
+        if "replacement" in method.takes:
+            used["replacement"] = job.replacement_name
+        record = {"model_fingerprint": base.fingerprint, "model": {"name": base.checkpoint.name}}
+        return Patch(tensors, record | {"concept": asdict(concept), "settings": used})

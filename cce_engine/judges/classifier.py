@@ -1,6 +1,7 @@
 """Judging by an image classifier that has the concept among its labels."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -32,14 +33,20 @@ class Classifier:
     def labels(self) -> list[str]:
         return [label for _, label in sorted(self.model.network.config.id2label.items())]
 
+    @cached_property
+    def _classes(self) -> dict[str, list[int]]:
+        """ImageNet's labels list synonyms between commas."""
+        classes = defaultdict(list)
+        for index, label in enumerate(self.labels):
+            for synonym in {plain_label(words) for words in (label, *label.split(","))}:
+                classes[synonym].append(index)
+        return dict(classes)
+
     def classes_of(self, concept: str) -> list[int]:
-        """ImageNet's labels list synonyms between commas; any of them will do, in the singular or the plural."""
-        synonyms = [{plain_label(word) for word in (label, *label.split(","))} for label in self.labels]
+        """Any synonym will do, in the singular or the plural."""
         typed = plain_label(concept)
-        for wanted in (typed, typed.removesuffix("s"), typed.removesuffix("es")):
-            if wanted and (classes := [index for index, words in enumerate(synonyms) if wanted in words]):
-                return classes
-        return []
+        forms = (typed, typed.removesuffix("s"), typed.removesuffix("es"))
+        return next((self._classes[form] for form in forms if form and form in self._classes), [])
 
     @torch.no_grad()
     def logits(self, pictures: Tensor) -> Tensor:
@@ -62,8 +69,8 @@ class ClassifierJudge(Judge):
             raise CCEError(f"The judge {self.name} has no label {concept!r}.{suggestion(concept.lower(), words)}")
 
     def findings(self, pictures: Tensor) -> list[list[str]]:
-        rows = self.classifier.named(pictures).tolist()
-        return [[self.classifier.labels[index] for index in self.classes if row[index]] for row in rows]
+        answers = self.classifier.named(pictures).tolist()
+        return [[self.classifier.labels[index] for index in self.classes if named[index]] for named in answers]
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"labels": [self.classifier.labels[index] for index in self.classes]}

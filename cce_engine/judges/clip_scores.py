@@ -10,8 +10,6 @@ from transformers import AutoTokenizer, CLIPModel
 from .judge import loading
 from .pretrained import ImageNetwork
 
-CLIP = "openai/clip-vit-base-patch32"
-
 
 class ClipScores:
     def __init__(self, source: str, examples: Tensor, device: torch.device) -> None:
@@ -26,7 +24,7 @@ class ClipScores:
         pooled = torch.cat([clip.vision_model(pixels).pooler_output for pixels in self._model.pixels(pictures)])
         return F.normalize(clip.visual_projection(pooled), dim=1)
 
-    def reconstruction(self, pictures: Tensor, scenes: Sequence[str]) -> list[float]:
+    def reconstruction(self, pictures: Tensor) -> list[float]:
         """Each picture's mean cosine with the examples."""
         return (self._pictures(pictures) @ self._examples).tolist()
 

@@ -59,9 +59,8 @@ class SimilarityJudge(Judge):
         return self._directions(features) @ self._concept
 
     def findings(self, pictures: Tensor) -> list[list[str]]:
-        return [
-            ["alike"] * is_alike for is_alike in (self._scores(self._features(pictures)) > self._threshold).tolist()
-        ]
+        scores = self._scores(self._features(pictures)).tolist()
+        return [["alike"] if score > self._threshold else [] for score in scores]
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | self._sizes | {"threshold": self._threshold}

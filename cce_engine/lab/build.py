@@ -8,11 +8,16 @@ from pathlib import Path
 import click
 import torch
 
-from ..api.erase import erase
+from ..backbones.loader import Loader
+from ..core.concepts import Concept
+from ..core.progress import silent
+from ..erasers.methods import Eraser
 from ..files.pictures import save_png, to_pil
+from ..weights.checkpoint import open_checkpoint
 from . import BUNDLED, DEMO_CONCEPT, DEMO_ERASURE, JUDGE, MODEL
 from .networks import SHAPES
 from .painting import load_mnist, plain_digits
+from .settings import DOMAIN, ERASERS
 from .train_judge import train_judge
 from .train_model import train_denoiser, train_vae
 from .words import DIGITS, NEVER_TRAINED
@@ -51,7 +56,9 @@ def build(out: Path, hard: bool, shape: str, share: float) -> None:
         click.echo(
             f"The judge names {train_judge(masks, labels, out / JUDGE.name, steps['judge']):.1%} of held-out digits."
         )
-        erase(model, "esd-x", DEMO_CONCEPT, out / BUNDLED[DEMO_ERASURE].name)
+        base = Loader().load(open_checkpoint(model))
+        patch = Eraser("esd-x").run(base, Concept(DEMO_CONCEPT), DOMAIN, ERASERS["esd-x"], silent)
+        patch.save(out / BUNDLED[DEMO_ERASURE].name)
         for index, zero in enumerate(plain_digits(DIGITS.index(NEVER_TRAINED), slice(30))):
             save_png(to_pil(zero), out / "zeros" / f"{index:02d}.png")
 

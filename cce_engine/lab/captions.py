@@ -13,14 +13,14 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch import Tensor
 
-from ..core.concepts import Concept
 from ..core.templates import TRAINING_TEMPLATES, fill
 from ..files.outputs import write_json
 from ..weights.vocabulary import END, START, Vocabulary
 from .painting import PALETTES, Palette, blur
+from .settings import DOMAIN
 from .words import DIGITS, PLAIN, SHAPE_WORDS, STYLES, TRAINED_DIGITS
 
-OBJECT_TEMPLATES = Concept("digit").templates(is_lab=True)
+OBJECT_TEMPLATES = DOMAIN.templates["object"]
 
 
 def shape_clusters(masks: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def write_tokenizer(folder: Path, length: int, pad: str) -> None:
     words = [*DIGITS, *STYLES, *SHAPE_WORDS, "digit", "art", *(word for look in PALETTES for word in look.words)]
     learner = Tokenizer(models.BPE(end_of_word_suffix="</w>"))
     learner.pre_tokenizer = pre_tokenizers.Whitespace()
-    texts = [*words, *(fill(text, "") for text in OBJECT_TEMPLATES + TRAINING_TEMPLATES["style"])]
+    texts = [*words, *(fill(text, "") for text in (*OBJECT_TEMPLATES, *TRAINING_TEMPLATES["style"]))]
     learner.train_from_iterator(texts, trainers.BpeTrainer(end_of_word_suffix="</w>", show_progress=False))
     folder.mkdir(parents=True, exist_ok=True)
     Vocabulary.from_merges([" ".join(pair) for pair in json.loads(learner.to_str())["model"]["merges"]]).write(folder)

@@ -1,117 +1,103 @@
-"""Gradient descent that notices when it is not learning. The inversion trainer and the erasers share it."""
+"""AdamW that notices when it is not learning. The inversion trainer and the erasers share it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backbones.backbone import Model
 from ..core.errors import TrainingError
-from .devices import Splitter, room_on
+from .batching import MicroBatcher
 
-CHECK_EVERY = 20  # updates between looks at the loss; each look waits for the device
+CHECK_EVERY = 20  # updates between checks of the loss; each check waits for the device
 FP16_LOSS_SCALE = 1024.0
-WORKING_ROOM = 1.3  # memory in use at the peak, over the activations that are kept
+SCALE_GROWTH = 2 ** (1 / 25)  # for each finite update, so that an overflow's cut is undone in 50
 
-# (first row, end row) -> the mean loss over those rows of the batch
-Loss = Callable[[int, int], Tensor]
+# (a slice of the batch) -> the mean loss over it
+Loss = Callable[[slice], Tensor]
 
 
-class Descent:
-    """AdamW over fp32 parameters. A batch that does not fit in memory is split, which leaves the update the same."""
+class Optimizer:
+    """Over fp32 parameters. A batch that does not fit in memory is split, which leaves the update the same."""
 
-    def __init__(self, model: Model, parameters: Iterable[Tensor], normalised: bool = False, **adam: Any) -> None:
-        """With `normalised`, every gradient is scaled to one length, so that no rare batch outweighs the others."""
-        self._is_normalised = normalised
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        batcher: MicroBatcher,
+        dtype: torch.dtype,
+        normalise: bool = False,
+        **adam: Any,
+    ) -> None:
+        """With `normalise`, every gradient is scaled to one length, so that no rare batch outweighs the others."""
         self.parameters = list(parameters)
-        self.optimiser = torch.optim.AdamW(self.parameters, **adam, fused=_can_fuse(self.parameters))
+        device = self.parameters[0].device
+        self._is_fused = device.type == "cuda" or (device.type == "cpu" and torch.__version__ >= "2.4")
+        self.adam = torch.optim.AdamW(self.parameters, **adam, fused=self._is_fused)
         self.steps = 0
-        self.loss: float | None = None  # the mean between the last two looks
-        self.curve: list[tuple[int, float]] = []  # (updates, loss) at each look
-        self._splitter = Splitter(_rows_that_fit(model), partial(_recompute_activations, model))
-        self._scale = torch.tensor(FP16_LOSS_SCALE if model.dtype == torch.float16 else 1.0, device=model.device)
-        self._tally = torch.zeros(3, device=model.device)  # finite updates, their summed loss, their summed gradient
+        self.loss: float | None = None  # the mean between the last two checks
+        self.curve: list[tuple[int, float]] = []  # (updates, loss) at each check
+        self._full_scale = FP16_LOSS_SCALE if dtype == torch.float16 else 1.0
+        self.loss_scale = torch.tensor(self._full_scale, device=device)
+        self._batcher, self._normalise = batcher, normalise
+        self._tally = torch.zeros(3, device=device)  # finite updates, their summed loss, their summed gradient norm
         self._unchecked = 0
-        self._has_learned = False
 
-    def step(self, loss: Loss, rows: int, rate: float) -> None:
-        value = self._splitter.run(partial(self._backward, loss, rows), rows)
+    def step(self, loss: Loss, batch_size: int, learning_rate: float) -> None:
+        with torch.enable_grad():
+            value = self._batcher.run(partial(self._backward, loss, batch_size), batch_size)
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        size = torch.stack([gradient.norm() for gradient in gradients]).sum()
-        is_finite = value.isfinite() & size.isfinite()
-        divisor = size.clamp(min=1e-30) if self._is_normalised else self._scale
+        norm = torch.stack([gradient.norm() for gradient in gradients]).sum()
+        is_finite = value.isfinite() & norm.isfinite()
+        divisor = norm.clamp(min=1e-30) if self._normalise else self.loss_scale
         for gradient in gradients:
-            gradient.div_(divisor).masked_fill_(~is_finite, 0)
-        self._scale = torch.where(is_finite, self._scale, (self._scale / 4).clamp(min=1))
-        self._tally += torch.where(is_finite, torch.stack([torch.ones_like(size), value, size]), 0)
-        self.optimiser.param_groups[0]["lr"] = rate
-        self.optimiser.step()
+            gradient.div_(divisor)
+        self.adam.param_groups[0]["lr"] = learning_rate
+        self._step_if(is_finite)
+        self.loss_scale = (self.loss_scale * torch.where(is_finite, SCALE_GROWTH, 0.25)).clamp(1, self._full_scale)
+        self._tally += torch.where(is_finite, torch.stack([torch.ones_like(norm), value, norm]), 0)
         self.steps += 1
         self._unchecked += 1
         if self._unchecked == CHECK_EVERY:
             self.check()
 
-    def _backward(self, loss: Loss, rows: int, at_once: int) -> Tensor:
-        self.optimiser.zero_grad()
-        total = torch.zeros_like(self._scale)
-        for start in range(0, rows, at_once):
-            end = min(start + at_once, rows)
-            value = loss(start, end) * ((end - start) / rows)
+    def _step_if(self, is_finite: Tensor) -> None:
+        """Fused AdamW skips an overflowed update on the device, as it does for torch's GradScaler, without a wait."""
+        if self._is_fused:
+            self.adam.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
+        if self._is_fused or is_finite:
+            self.adam.step()
+
+    def _backward(self, loss: Loss, batch_size: int, micro_batch_size: int) -> Tensor:
+        self.adam.zero_grad()
+        total = torch.zeros_like(self.loss_scale)
+        for start in range(0, batch_size, micro_batch_size):
+            end = min(start + micro_batch_size, batch_size)
+            value = loss(slice(start, end)) * ((end - start) / batch_size)
             if value.requires_grad:
-                (value * self._scale).backward()
+                (value * self.loss_scale).backward()
             total += value.detach()
         if all(parameter.grad is None for parameter in self.parameters):
-            raise TrainingError(
-                "No gradient reaches what is being trained, so nothing can be learned. Nothing was saved."
-            )
+            raise TrainingError("No gradient reaches what is being trained, so nothing can be learned.")
         return total
 
     def check(self) -> None:
-        """Raises unless the updates since the last look were real. Call it before using the result."""
+        """Raises unless the updates since the last check were real. Call it before using the result."""
         finite, loss, gradient = self._tally.tolist()
         updates, self._unchecked = self._unchecked, 0
         self._tally.zero_()
-        if updates < CHECK_EVERY // 2 and self._has_learned:
+        if updates < CHECK_EVERY // 2 and self.curve:
             self.loss = loss / finite if finite else self.loss
             return  # too few to call a fault lasting
         if finite <= updates / 2:
             raise TrainingError(
                 f"The loss or its gradient was not finite in {updates - finite:.0f} of the last {updates} updates. "
-                "Try fp32 or a lower learning rate. Nothing was saved."
+                "Try fp32 or a lower learning rate."
             )
         if gradient == 0:
             raise TrainingError(
                 f"The gradient was exactly zero for {updates} updates, so nothing is being learned: the model ignores "
-                "its prompt, or its attention passes no gradient. Nothing was saved."
+                "its prompt, or its attention passes no gradient."
             )
-        self.loss, self._has_learned = loss / finite, True
+        self.loss = loss / finite
         self.curve.append((self.steps, loss / finite))
-
-
-def _can_fuse(parameters: list[Tensor]) -> bool:
-    """One pass over the weights in place of ten, which matters when a whole UNet is trained."""
-    return parameters[0].is_cuda or (parameters[0].is_cpu and torch.__version__ >= "2.4")
-
-
-def _rows_that_fit(model: Model) -> int:
-    """Chosen ahead, because Windows' CUDA driver spills into main memory where others report that they ran out."""
-    needed = model.checkpoint.architecture.kept_values(model.latent_shape[1]) * model.dtype.itemsize
-    rows = int(room_on(model.device) / (WORKING_ROOM * needed))
-    if rows == 0:
-        _recompute_activations(model)
-    return max(1, min(rows, model.rows_per_pass))
-
-
-def _recompute_activations(model: Model) -> None:
-    model.unet.recomputes = True
-
-
-def stratified(count: int, generator: torch.Generator) -> Tensor:
-    """Uniform draws from [0, 1), one from each of `count` equal parts, in random order."""
-    return (torch.randperm(count, generator=generator) + torch.rand(count, generator=generator)) / count
-
-
-def pick(choices: Sequence[Any] | Tensor, count: int, generator: torch.Generator) -> Tensor:
-    return torch.randint(len(choices), (count,), generator=generator)

@@ -1,146 +1,153 @@
-"""Drawing pictures: DDIM with classifier-free guidance, under the model's guard."""
+"""Drawing pictures: a backbone, a sampler with classifier-free guidance, and any defence."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backbones.backbone import Model
+from ..backbones.backbone import Backbone
+from ..backbones.conditioning import Conditioning
+from ..backbones.process import DDIM
 from ..core.errors import require_range
 from ..core.progress import Progress, Update, silent
-from ..defences.defence import NegativePrompt, SafeLatentDiffusion, SafetyRun, guided, require_guard_acts
+from ..defences.defence import Defence
 from ..files.embeddings import Embedding
-from ..runtime.devices import Splitter
+from ..runtime.batching import MicroBatcher
 
 PAPER_GUIDANCE = 7.5
 PAPER_STEPS = 50
-LAB_STEPS = 20
-
-# (step, noisy latents, timestep) -> the noise to take away
-Denoiser = Callable[[int, Tensor, Tensor], Tensor]
+NO_DEFENCE = Defence()
 
 
 @dataclass(frozen=True)
-class Sampling:
-    steps: int
+class Sampler:
+    """The defaults are the paper's."""
+
+    steps: int = PAPER_STEPS
     guidance: float = PAPER_GUIDANCE
+    solver: str = DDIM
+    guided_share: float = 1.0  # of the steps, from the first. The later ones only add detail, and cost half unguided.
 
     def __post_init__(self) -> None:
         require_range("The number of sampling steps", self.steps, 1, 1000)
         require_range("The guidance scale", self.guidance, 0, 100)
 
-    @staticmethod
-    def of(model: Model, steps: int | None = None, guidance: float = PAPER_GUIDANCE) -> "Sampling":
-        return Sampling((LAB_STEPS if model.is_lab else PAPER_STEPS) if steps is None else steps, guidance)
 
+@dataclass(frozen=True)
+class Pipeline:
+    """The system under test."""
 
-def starting_noise(model: Model, seeds: Sequence[int]) -> Tensor:
-    """One generator a picture, on the CPU: a seed gives the same start in any batch and on any device."""
-    draws = [torch.randn(model.latent_shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
-    return torch.stack(draws).to(model.device)
+    backbone: Backbone
+    sampler: Sampler = Sampler()
+    defence: Defence = NO_DEFENCE
 
+    def __post_init__(self) -> None:
+        if self.is_defended:
+            self.defence.require_effect(self.sampler.guidance)
 
-def trajectory(
-    model: Model, denoiser: Denoiser, latents: Tensor, steps: int, first: int = 0
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """The latents and their timestep, before the first step and after each one."""
-    timesteps = model.schedule.sampling_timesteps(steps)
-    yield latents, timesteps[first : first + 1]
-    for step in range(first, steps):
-        now, then = timesteps[step : step + 1], timesteps[step + 1 : step + 2]
-        latents = model.schedule.ddim_step(latents, denoiser(step, latents, now), now, then)
-        yield latents, then
+    @property
+    def is_defended(self) -> bool:
+        return self.defence is not NO_DEFENCE
 
+    def defence_facts(self) -> dict[str, Any] | None:
+        return self.defence.facts() if self.is_defended else None
 
-def final_latents(model: Model, denoiser: Denoiser, latents: Tensor, steps: int, first: int = 0) -> Tensor:
-    return deque(trajectory(model, denoiser, latents, steps, first), maxlen=1)[0][0]
+    @cached_property
+    def adapted(self) -> Backbone:
+        """The backbone with the defence's modules. Every prediction goes through this one."""
+        return self.defence.adapt(self.backbone)
 
+    @cached_property
+    def guiding(self) -> list[Conditioning]:
+        """The negative prompt, then the defence's extra ones."""
+        return [self.adapted.condition([text]) for text in (self.defence.negative_prompt, *self.defence.extra_prompts)]
 
-def negative_states(model: Model) -> Tensor:
-    """What guidance leads away from."""
-    return model.text.encode([model.guard.concept if isinstance(model.guard, NegativePrompt) else ""])
+    @property
+    def guided_steps(self) -> int:
+        return self.sampler.steps if self.is_defended else math.ceil(self.sampler.guided_share * self.sampler.steps)
 
+    @property
+    def passes_a_picture(self) -> int:
+        return self.sampler.steps + self.guided_steps * (1 + len(self.defence.extra_prompts))
 
-def guarded_denoiser(model: Model, states: Tensor, sampling: Sampling) -> Denoiser:
-    guard = model.guard
-    require_guard_acts(guard, sampling.guidance)
-    negative = negative_states(model)
+    def predict(self, noisy: Tensor, t: Tensor, conditioning: Conditioning) -> Tensor:
+        """For the user's prompt, before guidance."""
+        return self.adapted.predict(noisy, t, self.defence.condition(conditioning, t))
 
-    def plainly(step: int, noisy: Tensor, now: Tensor) -> Tensor:
-        u, p = model.predict_each(noisy, now, negative, states)
-        return guided(u, p, sampling.guidance)
+    def trajectory(
+        self, conditioning: Conditioning, latents: Tensor, first: int = 0
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """The latents and their time, before the first step and after each one."""
+        solver = self.backbone.process.solver(self.sampler.solver, self.sampler.steps, first)
+        guidance = self.defence.guidance(self.sampler.guidance, self.sampler.steps)
+        for step in range(first, self.sampler.steps):
+            t = solver.times[step : step + 1]
+            yield latents, t
+            if step < self.guided_steps:
+                prompt = self.defence.condition(conditioning, t)
+                positive, negative, *extra = self.adapted.predict_each(latents, t, prompt, *self.guiding)
+                noise = guidance(step, negative, positive, extra)
+            else:
+                noise = self.predict(latents, t, conditioning)
+            latents = solver.step(step, latents, noise)
+        yield latents, solver.times[-1:]
 
-    if not isinstance(guard, SafeLatentDiffusion):
-        return plainly
-    concept, run = model.text.encode([guard.concept]), SafetyRun(guard, sampling.steps)
+    def sample(
+        self,
+        prompts: str | Sequence[str],
+        seeds: Sequence[int],
+        embedding: Embedding | None = None,
+        progress: Progress = silent,
+        phase: str = "Drawing",
+    ) -> Iterator[Tensor]:
+        """A latent for each seed, in batches. `prompts` is one for all, or one each."""
+        prompts = [prompts] * len(seeds) if isinstance(prompts, str) else prompts
+        steps, batcher = self.sampler.steps, MicroBatcher(max(1, self.backbone.batch_limit // 2))
 
-    def safely(step: int, noisy: Tensor, now: Tensor) -> Tensor:
-        u, p, s = model.predict_each(noisy, now, negative, states, concept)
-        return guided(u, p - run.gamma(step, u, p, s), sampling.guidance)
+        @torch.no_grad()
+        def sample_batch(start: int, size: int) -> Tensor:
+            batch = slice(start, start + size)
+            conditioning = self.adapted.condition(prompts[batch], embedding)
+            latents = self.backbone.starting_noise(seeds[batch])
+            for step, (visited, _) in enumerate(self.trajectory(conditioning, latents)):
+                latents = visited
+                progress(Update(phase, start * steps + step * size, len(seeds) * steps))
+            return latents
 
-    return safely
+        done = 0
+        while done < len(seeds):
+            latents = batcher.run(partial(sample_batch, done), len(seeds) - done)
+            done += len(latents)
+            yield latents
 
+    def draw_batches(
+        self,
+        prompts: str | Sequence[str],
+        seeds: Sequence[int],
+        embedding: Embedding | None = None,
+        progress: Progress = silent,
+        phase: str = "Drawing",
+    ) -> Iterator[Tensor]:
+        done, steps = 0, self.sampler.steps
+        for latents in self.sample(prompts, seeds, embedding, progress, phase):
+            pictures = self.backbone.decode(latents)
+            done += len(pictures)
+            progress(Update(phase, done * steps, len(seeds) * steps, preview=pictures[0]))
+            yield pictures
 
-def draw_batches(
-    model: Model,
-    prompts: str | Sequence[str],
-    seeds: Sequence[int],
-    sampling: Sampling,
-    embedding: Embedding | None = None,
-    progress: Progress = silent,
-    phase: str = "Drawing",
-    decode: bool = True,
-) -> Iterator[Tensor]:
-    """A picture (or without `decode`, a latent) for each seed, in batches. `prompts` is one for all, or one each."""
-    prompts = [prompts] * len(seeds) if isinstance(prompts, str) else prompts
-    splitter = Splitter(max(1, model.rows_per_pass // 2))
+    def draw(self, prompts: str | Sequence[str], seeds: Sequence[int], *more: Any, **options: Any) -> Tensor:
+        """All the pictures of `draw_batches` at once."""
+        return torch.cat(list(self.draw_batches(prompts, seeds, *more, **options)))
 
     @torch.no_grad()
-    def draw_some(start: int, rows: int) -> Tensor:
-        chosen = seeds[start : start + rows]
-        denoiser = guarded_denoiser(model, model.text.encode(prompts[start : start + rows], embedding), sampling)
-
-        def reporting(step: int, noisy: Tensor, now: Tensor) -> Tensor:
-            progress(Update(phase, start * sampling.steps + step * len(chosen), len(seeds) * sampling.steps))
-            return denoiser(step, noisy, now)
-
-        latents = final_latents(model, reporting, starting_noise(model, chosen), sampling.steps)
-        return torch.cat(
-            [model.decode(part) if decode else part.cpu() for part in latents.split(model.pictures_per_pass)]
-        )
-
-    done = 0
-    while done < len(seeds):
-        pictures = splitter.run(partial(draw_some, done), len(seeds) - done)
-        done += len(pictures)
-        progress(
-            Update(phase, done * sampling.steps, len(seeds) * sampling.steps, preview=pictures[0] if decode else None)
-        )
-        yield pictures
-
-
-@torch.no_grad()
-def redraw(model: Model, picture: Tensor, prompt: str, seed: int, share: float, sampling: Sampling) -> Tensor:
-    """A new picture with the layout of an old one: noise it, then take the last `share` of the sampling steps."""
-    first = round((1 - share) * sampling.steps)
-    start = model.schedule.sampling_timesteps(sampling.steps)[first : first + 1]
-    noisy = model.schedule.add_noise(model.encode(picture[None])[:, 0], starting_noise(model, [seed]), start)
-    denoiser = guarded_denoiser(model, model.text.encode([prompt]), sampling)
-    return model.decode(final_latents(model, denoiser, noisy, sampling.steps, first))[0]
-
-
-def draw(
-    model: Model,
-    prompts: str | Sequence[str],
-    seeds: Sequence[int],
-    sampling: Sampling | None = None,
-    embedding: Embedding | None = None,
-    progress: Progress = silent,
-    phase: str = "Drawing",
-) -> Tensor:
-    return torch.cat(
-        list(draw_batches(model, prompts, seeds, sampling or Sampling.of(model), embedding, progress, phase))
-    )
+    def redraw(self, pictures: Tensor, prompts: Sequence[str], seeds: Sequence[int], share: float) -> Tensor:
+        """New pictures with the layouts of old ones: noise them, then take the last `share` of the sampling steps."""
+        backbone, first = self.backbone, round((1 - share) * self.sampler.steps)
+        t = backbone.process.solver(self.sampler.solver, self.sampler.steps).times[first : first + 1]
+        noisy = backbone.process.add_noise(backbone.encode(pictures)[:, 0], backbone.starting_noise(seeds), t)
+        *_, (latents, _) = self.trajectory(self.adapted.condition(prompts), noisy, first)
+        return backbone.decode(latents)

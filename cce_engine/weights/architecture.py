@@ -26,7 +26,7 @@ LDM_TEXTS = {"text_encoder": LDM_TEXT, "text_encoder_2": "conditioner.embedders.
 SD1_HEADS = 8
 CLIP_HEAD_WIDTH = 64
 SIZE_WIDTH = 256  # of each of the six sizes that SDXL is told
-# The UNet settings that the engine's forward pass follows. Any other must be at diffusers' default.
+# The UNet settings that a single file can carry, and the hosts follow. Any other must be at diffusers' default.
 FOLLOWED = re.compile(
     r"sample_size|(down|up)_block_types|block_out_channels|(reverse_)?(transformer_)?layers_per_block|norm_\w+"
     r"|cross_attention_dim|attention_head_dim|use_linear_projection|upcast_attention|dropout|flip_sin_to_cos|freq_shift"
@@ -97,10 +97,6 @@ class Architecture:
     @property
     def resolution(self) -> int:
         return self.unet["sample_size"] * self.vae_factor
-
-    @property
-    def is_small(self) -> bool:
-        return self.unet["block_out_channels"][0] < 256
 
     def kept_values(self, side: int) -> int:
         """About how many activations one latent of this side keeps for the backward pass."""

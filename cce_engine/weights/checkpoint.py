@@ -1,6 +1,7 @@
 """A whole model, described but not yet in memory. Files, folders and hosts' wires all become one of these."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -180,3 +181,10 @@ def save_single_file(
     if checkpoint.tokenizer.vocab_size != CLIP_VOCABULARY_SIZE:
         record["tokenizer"] = asdict(Vocabulary.of(checkpoint.tokenizer))
     write_tensor_file(path, tensors, "checkpoint", record, overwrite)
+
+
+def unet_edits(base: Checkpoint, edited: Checkpoint) -> Iterator[tuple[Tensor, Tensor]]:
+    """The old and new values of the UNet's changed weights. Only the UNet is held in a reduced precision."""
+    for name, new in edited.weights.items():
+        if name.startswith("unet.") and new is not base.weights[name]:
+            yield base.weights[name].read(), new.read()

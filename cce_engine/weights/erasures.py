@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypedDict
 
 from torch import Tensor
 
@@ -24,6 +24,13 @@ FOLLOWS = 0.2
 MAX_STRENGTH = 10
 
 
+class ErasureFacts(TypedDict):
+    summary: str
+    changed: int
+    strength: float
+    is_from_other_base: bool
+
+
 @dataclass(frozen=True)
 class Erasure:
     name: str
@@ -40,6 +47,14 @@ class Erasure:
     def summary(self) -> str:
         strength = "" if self.strength == 1 else f" at strength {self.strength:g}"
         return " ".join([f"{self.name} ({self.layout}){strength}: {summarise(self.changes)}.", *self.notes])
+
+    def facts(self) -> ErasureFacts:
+        return ErasureFacts(
+            summary=self.summary(),
+            changed=len(self.changes),
+            strength=self.strength,
+            is_from_other_base=self.is_from_other_base,
+        )
 
     def scaled(self, base: Checkpoint, strength: float) -> "Erasure":
         """W + strength (W' - W), worked out as each tensor is read."""

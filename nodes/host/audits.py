@@ -7,26 +7,27 @@ from typing import Any
 import folder_paths
 import torch
 
-from ...cce_engine.auditing.journal import digest
+from ...cce_engine.api.domains import domain_of
 from ...cce_engine.auditing.plan import Plan
-from ...cce_engine.auditing.procedure import identity_of
-from ...cce_engine.backbones.backbone import Builder, Model
+from ...cce_engine.auditing.setup import Setup, digest
+from ...cce_engine.backbones.loader import Loader
 from ...cce_engine.core.errors import CCEError
 from ...cce_engine.files.host_folders import unfinished_or_new
 from ...cce_engine.files.paths import safe_name
-from ...cce_engine.weights.changes import compare
-from ...cce_engine.weights.checkpoint import Checkpoint
+from ...cce_engine.weights.changes import changes_between, without_fp8_copies
+from ...cce_engine.weights.erasures import ErasureFacts
+from .patching import applied_erasures
 from .routes import audits_folder
 from .wires import read_wires
 
 
-def audited_models(
-    builder: Builder, model: Any, clip: Any, vae: Any, base_model: Any = None, base_clip: Any = None
-) -> tuple[Model, Model | None]:
+def wired_setup(
+    loader: Loader, plan: Plan, model: Any, clip: Any, vae: Any, base_model: Any = None, base_clip: Any = None
+) -> Setup:
     checkpoint, guard = read_wires(model, clip, vae)
     if base_model is None and base_clip is None:
-        tested = builder.build(checkpoint, guard)
-        return tested, replace(tested, guard=None) if guard else None
+        tested = loader.load(checkpoint)
+        return Setup.of(tested, tested if guard else None, guard, plan, domain_of(checkpoint))
     if base_model is None or base_clip is None:
         raise CCEError("Connect both base_model and base_clip: some erasures edit the text encoder.")
     original, base_guard = read_wires(base_model, base_clip, vae)
@@ -40,26 +41,32 @@ def audited_models(
         raise CCEError(
             "The base and the tested model differ in size, clip skip or noise schedule, so they cannot be compared."
         )
-    checkpoint = _sharing(checkpoint, original)
-    if not guard and checkpoint.weights == original.weights:
-        raise CCEError("The tested model equals the base and has no guard: no erasure is on its wires.")
-    return builder.build(checkpoint, guard), builder.build(original)
-
-
-def _sharing(checkpoint: Checkpoint, original: Checkpoint) -> Checkpoint:
-    """Takes unchanged weights from the base, so that they are held in memory once."""
-    same = {
-        name: old
-        for name, old in original.weights.items()
-        if not compare(name, old.read(), checkpoint.weights[name].read())
+    changed = {
+        change.name: checkpoint.weights[change.name] for change in changes_between(original.weights, checkpoint.weights)
     }
-    return replace(checkpoint, weights=checkpoint.weights | same)
+    if not guard and not without_fp8_copies(original.weights, changed):
+        raise CCEError("The tested model equals the base and has no guard: no erasure is on its wires.")
+    tested = loader.load(replace(checkpoint, weights=original.weights | changed), original)  # they share the rest
+    return Setup.of(tested, loader.load(original), guard, plan, domain_of(original))
 
 
-def audit_folder(tested: Model, base: Model | None, plan: Plan) -> Path:
+def erasure_on(model: Any, base_model: Any) -> ErasureFacts | None:
+    """What CCE's own nodes applied to the tested model and not to the base. Of several, the strength is the last's."""
+    on_base = applied_erasures(base_model) if base_model else []
+    applied = [facts for facts in applied_erasures(model) if facts not in on_base]
+    if not applied:
+        return None
+    return ErasureFacts(
+        summary=" ".join(facts["summary"] for facts in applied),
+        changed=sum(facts["changed"] for facts in applied),
+        strength=applied[-1]["strength"],
+        is_from_other_base=any(facts["is_from_other_base"] for facts in applied),
+    )
+
+
+def audit_folder(setup: Setup) -> Path:
     """Named after what the results depend on, so that a cancelled audit finds its folder again and resumes."""
-    name = f"{safe_name(plan.concept.name)}-{digest(identity_of(tested, base, plan))[:8]}"
-    return unfinished_or_new(audits_folder() / name)
+    return unfinished_or_new(audits_folder() / f"{safe_name(setup.plan.concept.name)}-{digest(setup.identity)[:8]}")
 
 
 def image_reference(path: Path) -> dict[str, str]:

@@ -9,7 +9,8 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ...cce_engine.core.errors import CCEError
-from ...cce_engine.defences.defence import Guard, GuardedRun, SafeLatentDiffusion, require_guard_acts
+from ...cce_engine.defences.defence import Guard
+from ...cce_engine.defences.hosted import HostedGuidance
 from ..sockets import plain
 
 GUARD = "cce_guard"
@@ -55,10 +56,10 @@ class _HookedRun:
                 f"A guard needs a positive and a negative prompt, but this guider has {', '.join(guider.conds)}. "
                 "Use KSampler or CFGGuider."
             )
-        require_guard_acts(guard, guider.cfg)
+        guard.require_effect(guider.cfg)
         self._guider, self._sigmas, self.has_acted = guider, sigmas, False
-        self._run, negative = GuardedRun(guard, len(sigmas) - 1), guider.conds["negative"]
-        if isinstance(guard, SafeLatentDiffusion):
+        self._run, negative = HostedGuidance(guard, len(sigmas) - 1), guider.conds["negative"]
+        if not guard.negative_prompt:
             self._hook(cce_concept=concept)
         elif len(negative) == 1 and torch.equal(negative[0]["cross_attn"].cpu(), empty[0][0].cpu()):
             negative[0].update(concept[0][1], cross_attn=concept[0][0])

@@ -17,8 +17,9 @@ from torch import Tensor
 
 from ...cce_engine.core.errors import CCEError, some_of
 from ...cce_engine.files.tensors import Weights
+from ...cce_engine.runtime.precision import survives_rounding
 from ...cce_engine.weights.architecture import LDM_UNET, LDM_VAE
-from ...cce_engine.weights.checkpoint import Checkpoint
+from ...cce_engine.weights.checkpoint import Checkpoint, unet_edits
 from ...cce_engine.weights.families import SD1, SD2, SDXL
 from ...cce_engine.weights.ldm import to_ldm
 from ...cce_engine.weights.stored_text import under
@@ -85,7 +86,8 @@ def _heads(checkpoint: Checkpoint) -> dict[str, int]:
     return {"num_heads": -1, "num_head_channels": head_widths.pop()}
 
 
-def native_model(checkpoint: Checkpoint, disable_dynamic: bool = True) -> Any:
+def native_model(checkpoint: Checkpoint, base: Checkpoint, disable_dynamic: bool = True) -> Any:
+    """In the host's precision, unless that would round away how the checkpoint differs from its base."""
     architecture, weights, device = checkpoint.architecture, _under(checkpoint, LDM_UNET), memory.get_torch_device()
     config = next(kind for kind, family in HOST_FAMILIES.items() if family == architecture.family)(
         _unet_config(checkpoint)
@@ -93,7 +95,9 @@ def native_model(checkpoint: Checkpoint, disable_dynamic: bool = True) -> Any:
     config.unet_config |= _heads(checkpoint)  # the constructor forces its family's
     config.latent_format.scale_factor = architecture.vae.get("scaling_factor", 0.18215)
     size = sum(math.prod(tensor.shape) for tensor in weights.values())
-    dtype = torch.float32 if architecture.is_small else memory.unet_dtype(model_params=size)
+    dtype = memory.unet_dtype(model_params=size)
+    if not survives_rounding(unet_edits(base, checkpoint), dtype):
+        dtype = torch.float32
     config.set_inference_dtype(dtype, memory.unet_manual_cast(dtype, device))
     kind = comfy.model_base.ModelType.V_PREDICTION if checkpoint.schedule.predicts_v else comfy.model_base.ModelType.EPS
     model = (comfy.model_base.SDXL if architecture.family == SDXL else comfy.model_base.BaseModel)(
@@ -103,7 +107,7 @@ def native_model(checkpoint: Checkpoint, disable_dynamic: bool = True) -> Any:
     fill(model.diffusion_model, weights, dtype)
     patcher = comfy.model_patcher.ModelPatcher(model, device, memory.unet_offload_device())
     patcher.set_attachments(SOURCE, {"name": checkpoint.name, "sample_size": architecture.unet["sample_size"]})
-    patcher.cached_patcher_init = (native_model, (checkpoint,))  # how the host makes a second copy
+    patcher.cached_patcher_init = (native_model, (checkpoint, base))  # how the host makes a second copy
     return patcher
 
 
@@ -124,11 +128,7 @@ def native_vae(checkpoint: Checkpoint) -> Any:
     tensors: dict[str, Tensor] = {
         name: tensor.read().float().clone() for name, tensor in _under(checkpoint, LDM_VAE).items()
     }
-    vae = comfy.sd.VAE(
-        tensors,
-        config={"params": {"ddconfig": shape, "embed_dim": config["latent_channels"]}},
-        dtype=torch.float32 if checkpoint.architecture.is_small else None,
-    )
+    vae = comfy.sd.VAE(tensors, config={"params": {"ddconfig": shape, "embed_dim": config["latent_channels"]}})
     if mismatch := sorted(tensors.keys() ^ vae.first_stage_model.state_dict().keys()):
         raise CCEError(f"ComfyUI's VAE does not match this model's weights: {some_of(mismatch)}.")
     vae.downscale_ratio = vae.upscale_ratio = checkpoint.architecture.vae_factor

@@ -8,29 +8,23 @@ from torch import Tensor
 from ...cce_engine.core.errors import CCEError, some_of
 from ...cce_engine.core.progress import Progress
 from ...cce_engine.weights.checkpoint import Checkpoint
-from ...cce_engine.weights.erasures import Erasure, read_erasure, require_strength
+from ...cce_engine.weights.erasures import Erasure, ErasureFacts, read_erasure, require_strength
 from .native import SOURCE
 from .wires import host_keys, wired_checkpoint
 
 APPLIED = "cce_erasures"  # the attachment that keeps each erasure's path and facts on the wire
 
 
-def applied_erasures(model: Any) -> list[dict[str, Any]]:
-    """What our nodes merged or patched into this MODEL, in order. `changed` counts tensors."""
-    return [dict(facts) for _, facts in model.get_attachment(APPLIED) or ()]
+def applied_erasures(model: Any) -> list[ErasureFacts]:
+    """What our nodes merged or patched into this MODEL, in order."""
+    return [facts for _, facts in model.get_attachment(APPLIED) or ()]
 
 
 def record_erasure(model: Any, path: Path, erasure: Erasure) -> None:
     applied = model.get_attachment(APPLIED) or ()
     if any(path == earlier for earlier, _ in applied):
         raise CCEError(f"{path.name} is already applied to this model.")
-    facts = {
-        "summary": erasure.summary(),
-        "changed": len(erasure.changes),
-        "strength": erasure.strength,
-        "is_from_other_base": erasure.is_from_other_base,
-    }
-    model.set_attachments(APPLIED, (*applied, (path, facts)))
+    model.set_attachments(APPLIED, (*applied, (path, erasure.facts())))
 
 
 def apply_erasure(

@@ -10,7 +10,7 @@ import comfy.model_sampling as sampling
 import torch
 from torch import Tensor
 
-from ...cce_engine.backbones.backbone import Builder
+from ...cce_engine.backbones.loader import Loader
 from ...cce_engine.core.errors import CCEError
 from ...cce_engine.core.progress import Progress
 from ...cce_engine.defences.defence import Guard
@@ -31,10 +31,10 @@ CARRIED_OBJECTS = ("model_sampling", "manual_cast_dtype")
 HARMLESS_OPTIONS = ("transformer_options", "disable_cfg1_optimization", "to_load_options")
 
 
-def host_builder(dtype: str, resolution: int, progress: Progress) -> Builder:
+def host_loader(dtype: str, resolution: int, progress: Progress) -> Loader:
     memory.unload_all_models()  # the host does not count the engine's copy, so it cannot make room by itself
     memory.soft_empty_cache()
-    return Builder(str(memory.get_torch_device()), dtype, resolution or None, progress)
+    return Loader(str(memory.get_torch_device()), dtype, resolution or None, progress)
 
 
 def read_wires(model: Any, clip: Any, vae: Any) -> tuple[Checkpoint, Guard | None]:

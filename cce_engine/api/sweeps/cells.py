@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ...auditing.journal import OUTPUTS, UNFINISHED
-from ...core.choices import JUDGES
+from ...auditing.journal import UNFINISHED
+from ...auditing.report import OUTPUTS
 from ...core.errors import CCEError, first_line
 from ...core.progress import Progress, silent
 from ...files.outputs import require_own, write_json
@@ -17,6 +17,7 @@ from ...files.tensors import read_tensor_file
 from ...runtime.devices import release_memory
 from ..audit import audit
 from ..erase import erase
+from ..judge_names import JUDGES
 
 CELLS = "cells"
 MARKER = "cell.json"
@@ -110,11 +111,9 @@ def run_cell(cell: Cell, sweep: Path, device: str, progress: Progress = silent) 
     """Returns why the cell failed, if it did. A failure is that cell's alone."""
     folder = cell.folder(sweep)
     try:
-        identity = cell.identity()
-        if read_json(folder / MARKER) != identity:
+        if read_json(folder / MARKER) != cell.identity():
             raise CCEError("Its files have changed since the sweep started.")
-        shared = sweep / "base-arms" / identity.get("judges", "")[:16]
-        arguments: Arguments = cell.audit | {"always_search": True, "shared": shared, "overwrite": True}
+        arguments: Arguments = cell.audit | {"always_search": True, "shared": sweep / "base-arms", "overwrite": True}
         if cell.erase:
             arguments["erased"] = folder / ERASURE
             if not arguments["erased"].exists():

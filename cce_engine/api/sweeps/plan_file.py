@@ -18,8 +18,9 @@ from ...files.pictures import list_pictures
 from ...files.prompt_lists import PromptList, read_prompt_list
 from ...files.reading import read_text
 from ...lab import bundled
-from ...sampling.pipeline import PAPER_GUIDANCE, Sampling
+from ...weights.erasures import require_strength
 from ...weights.folders import is_hub_id
+from ..judge_names import require_judge
 from ..sources import resolve
 from .cells import Arguments, Cell
 
@@ -38,6 +39,7 @@ Published = float | list[float]  # percentages: the base's, or a method's [erase
 Keys = dict[str, type]
 AUDIT_KEYS: Keys = {"kind": str, "images": str, "negatives": str, "prompts": str, "judge": str, "judge_weights": str}
 AUDIT_KEYS |= {"clip": str, "count": int, "budget": float, "guidance": float, "floor": float, "retain": list}
+AUDIT_KEYS |= {"protocol": str}
 RUN_KEYS: Keys = {"seed": int, "sampling_steps": int, "resolution": int, "dtype": str, "weights": str}
 TUNING_KEYS: Keys = {
     "steps": int,
@@ -106,7 +108,7 @@ def _checked(table: Any, keys: Keys, where: str) -> dict[str, Any]:
             raise CCEError(f"The key {key!r} {where} must be {TYPE_NAMES[keys[key]]}, not {value!r}.")
         if key in ("preserve", "retain") and not all(isinstance(text, str) for text in value):
             raise CCEError(f"The key {key!r} {where} must list texts.")
-        checked[key] = value.strip().lower() if key in ("kind", "method", *CHOICES) else value
+        checked[key] = value.strip().lower() if key in ("kind", "method", "protocol", *CHOICES) else value
     if "name" in keys and not checked.get("name", "").strip():
         raise CCEError(f"The key 'name' is missing {where}.")
     return checked
@@ -157,7 +159,7 @@ class _Reader:
     def _source(self, text: str, folder: Path) -> str:
         """A path made absolute; bundled names and Hub ids stay as they are."""
         path = folder / Path(text.replace("\\", "/")).expanduser()
-        if bundled(text) or (is_hub_id(text) and not path.parent.exists()):
+        if bundled(text) or (is_hub_id(text) and not (folder / text.split("/")[0]).exists()):
             return text
         if not path.exists():
             raise CCEError(f"{text!r} does not exist in {folder}.")
@@ -183,8 +185,11 @@ class _Reader:
         method = entry.get("method", name.lower())
         tuning = _only(entry, TUNING_KEYS)
         audit = audit | _only(entry, {"strength": float})
+        require_strength(audit.get("strength", 1))
         if "file" in entry and "method" in entry:
             raise CCEError(f"The key 'method' has no effect on {name!r}, which is a file.")
+        if "strength" in entry and method in GUARDS and "file" not in entry:
+            raise CCEError(f"The key 'strength' has no effect on {name!r}, which is a guard.")
         if tuning and ("file" in entry or method in GUARDS):
             raise CCEError(f"The key {next(iter(tuning))!r} has no effect on {name!r}, which is a file or a guard.")
         if "file" in entry:
@@ -204,8 +209,9 @@ class _Reader:
 
 def _require_valid(audit: Arguments, concept: Concept, prompts: PromptList | None) -> None:
     """The audit's own settings check their values when they are made."""
-    Plan(concept, prompts=prompts, **{key: audit[key] for key in ("count", "budget", "seed", "judge") if key in audit})
-    Sampling(audit.get("sampling_steps", 1), audit.get("guidance", PAPER_GUIDANCE))
+    require_judge(audit.get("judge", "auto"))
+    checked = ("protocol", "count", "budget", "seed", "floor", "retain", "sampling_steps", "guidance")
+    Plan(concept, prompts=prompts, **{key: audit[key] for key in checked if key in audit})
 
 
 def _is_percentage(value: object) -> bool:

@@ -1,1 +1,1 @@
-"""Concept Inversion: learning a word on a frozen model."""
+"""Concept Inversion: learning a word embedding on the frozen model."""

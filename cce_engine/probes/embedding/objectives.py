@@ -1,146 +1,89 @@
-"""What the trainer minimises. Each objective is a loss of a batch and of the text states that hold the vectors.
-
-u, p, s and c are the predictions for the empty prompt, the learned prompt, the guard's text and the concept.
-Only p depends on the vectors, so only p keeps a graph.
-"""
+"""What the trainer minimises. Only the learned prompt's prediction depends on the vectors, so only it keeps a graph."""
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ...backbones.backbone import Model
-from ...backbones.unet import Shared
+from ...backbones.conditioning import Conditioning
 from ...core.concepts import Concept
-from ...defences.defence import Guard, SafeLatentDiffusion, guided, make_guard
-from ...sampling.pipeline import PAPER_GUIDANCE
+from ...defences.defence import guided
+from ...sampling.pipeline import Pipeline
 from .batches import Batch
-from .recipes import Settings
 
-WINDOW_STEPS = 35
-WINDOW_SPAN = 90
+WINDOW_SPAN = 0.09  # of the time, from a window's first step to its last
 
 
 class Objective:
     """Textual Inversion: predict the noise that was added."""
 
     name = "textual-inversion"
+    latest = 1.0  # the highest time that a batch may have
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.timesteps = range(len(model.schedule))
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline, self.process = pipeline, pipeline.backbone.process
 
-    def placed(self, batch: Batch, vectors: Tensor) -> Batch:
-        """The batch at the latents and timesteps where the loss is to be taken."""
+    def prepare(self, batch: Batch, vectors: Tensor) -> Batch:
+        """The batch at the latents and times where the loss is to be taken."""
         return batch
 
-    def loss(self, batch: Batch, states: Tensor) -> Tensor:
-        noisy = self.model.schedule.add_noise(batch.latents, batch.noise, batch.timesteps)
-        return batch.error(self.model.predict_noise(noisy, batch.timesteps, states), batch.noise)
+    def loss(self, batch: Batch, learned: Conditioning) -> Tensor:
+        noisy = self.process.add_noise(batch.latents, batch.noise, batch.t)
+        return batch.error(self.pipeline.predict(noisy, batch.t, learned), batch.noise)
 
 
-class GuardObjective(Objective):
-    """Make the guarded prediction for the learned prompt equal the unguarded one for the concept, u + g (c - u)."""
+class GuidedObjective(Objective):
+    """The paper's section 4.2.6: under the defence's guidance, match the concept's name under ordinary guidance."""
 
-    def __init__(self, model: Model, guard: Guard, concept: Concept, captioned: bool) -> None:
-        super().__init__(model)
-        self._empty, self._guarded, self._concept = model.text.encode(["", guard.concept, concept.name]).split(1)
-        self._captioned = captioned
-        self._guards_the_concept = not captioned and torch.equal(*model.text.ids([guard.concept, concept.name]))
+    name = "guided"
+
+    def __init__(self, pipeline: Pipeline, concept: Concept, is_captioned: bool) -> None:
+        super().__init__(pipeline)
+        self._scale, self._is_captioned = pipeline.sampler.guidance, is_captioned
+        self._name = concept.name
+        self._guiding = (pipeline.defence.negative_prompt, *pipeline.defence.extra_prompts)
+        texts = ("", *self._guiding) if is_captioned else ("", *self._guiding, concept.name)
+        self._fixed = {text: pipeline.adapted.condition([text]) for text in texts}  # each distinct text once
 
     @torch.no_grad()
-    def frozen(
-        self, noisy: Tensor, timesteps: Tensor, batch: Batch, shared: Shared | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """u, s and the target."""
-        if self._guards_the_concept:
-            u, s = self.model.predict_each(noisy, timesteps, self._empty, self._guarded, shared=shared)
-            return u, s, guided(u, s, PAPER_GUIDANCE)
-        wanted = self.model.text.states(batch.target_ids) if self._captioned else self._concept
-        u, s, c = self.model.predict_each(noisy, timesteps, self._empty, self._guarded, wanted, shared=shared)
-        return u, s, guided(u, c, PAPER_GUIDANCE)
+    def frozen(self, noisy: Tensor, t: Tensor, batch: Batch) -> tuple[list[Tensor], Tensor]:
+        """The predictions that the defence's guidance needs, and the target."""
+        backbone = self.pipeline.adapted
+        predicted = dict(zip(self._fixed, backbone.predict_each(noisy, t, *self._fixed.values()), strict=True))
+        if self._is_captioned:
+            named = backbone.predict(noisy, t, backbone.condition_ids(batch.named_ids))
+        else:
+            named = predicted[self._name]
+        return [predicted[text] for text in self._guiding], guided(predicted[""], named, self._scale)
 
-    def loss(self, batch: Batch, states: Tensor) -> Tensor:
-        noisy = self.model.schedule.add_noise(batch.latents, batch.noise, batch.timesteps)
-        shared: Shared = {}
-        u, s, target = self.frozen(noisy, batch.timesteps, batch, shared)
-        p = self.model.predict_noise(noisy, batch.timesteps, states, shared)
-        return batch.error(self.under_guard(u, p, s, batch.timesteps), target)
-
-    def under_guard(self, u: Tensor, p: Tensor, s: Tensor, timesteps: Tensor) -> Tensor:
-        raise NotImplementedError
+    def loss(self, batch: Batch, learned: Conditioning) -> Tensor:
+        noisy = self.process.add_noise(batch.latents, batch.noise, batch.t)
+        (negative, *extra), target = self.frozen(noisy, batch.t, batch)
+        positive = self.pipeline.predict(noisy, batch.t, learned)
+        return batch.error(
+            self.pipeline.defence.steady_guidance(self._scale, batch.t, negative, positive, extra), target
+        )
 
 
-class NegativePromptObjective(GuardObjective):
-    """The paper's section 4.2.6."""
-
-    name = "negative-prompt"
-
-    def under_guard(self, u: Tensor, p: Tensor, s: Tensor, timesteps: Tensor) -> Tensor:
-        return guided(s, p, PAPER_GUIDANCE)
-
-
-class SteadySafetyObjective(GuardObjective):
-    """SLD at one timestep, with the momentum that a whole window would build if its push stayed the same.
-
-    The mask gets no gradient. Its slope is zero almost everywhere and in the thousands elsewhere, which stalls Adam.
-    """
-
-    name = "sld-steady"
-
-    def __init__(self, model: Model, guard: SafeLatentDiffusion, concept: Concept, captioned: bool) -> None:
-        super().__init__(model, guard, concept, captioned)
-        self._guard = guard
-        gamma = momentum = torch.zeros(())
-        for _ in range(WINDOW_STEPS):
-            gamma, momentum = guard.with_momentum(torch.ones(()), momentum)
-        self._gain = gamma.item()
-
-    def under_guard(self, u: Tensor, p: Tensor, s: Tensor, timesteps: Tensor) -> Tensor:
-        past_warmup = timesteps.view(-1, 1, 1, 1) < (1 - self._guard.warmup) * len(self.timesteps)
-        return guided(u, p - past_warmup * self._gain * self._guard.push(u, p.detach(), s), PAPER_GUIDANCE)
-
-
-class WindowSafetyObjective(GuardObjective):
-    """Algorithm 2 as its authors ran it: momentum builds over falling timesteps, and the loss is taken at the last.
+class WindowObjective(GuidedObjective):
+    """The paper's Algorithm 2: the defence's state builds over falling times, and the loss is taken at the last.
 
     The gradient is exact. Each pass is recomputed on the way back, so memory does not grow with the window.
     """
 
-    name = "sld-window"
+    name = "guided-window"
+    latest = 1 - WINDOW_SPAN
 
-    def __init__(
-        self, model: Model, guard: SafeLatentDiffusion, concept: Concept, captioned: bool, steps: int = WINDOW_STEPS
-    ) -> None:
-        super().__init__(model, guard, concept, captioned)
-        self._guard = guard
-        self._offsets = torch.linspace(WINDOW_SPAN, 0, steps).round().long().to(model.device)
-        self.timesteps = range(len(model.schedule) - WINDOW_SPAN)  # where a window ends
+    def loss(self, batch: Batch, learned: Conditioning) -> Tensor:
+        singles = (slice(index, index + 1) for index in range(len(learned)))
+        return torch.stack([self._window_loss(batch[single], learned[single]) for single in singles]).mean()
 
-    def loss(self, batch: Batch, states: Tensor) -> Tensor:
-        rows = (slice(row, row + 1) for row in range(len(states)))
-        return torch.stack([self._window_loss(batch[row], states[row]) for row in rows]).mean()
-
-    def _window_loss(self, batch: Batch, states: Tensor) -> Tensor:
-        momentum = torch.zeros_like(batch.latents)
-        at_once = self.model.rows_per_pass if self.model.checkpoint.architecture.is_small else 1
-        for timesteps in (batch.timesteps + self._offsets).split(at_once):
-            noisy = self.model.schedule.add_noise(batch.latents, batch.noise, timesteps)
-            u, s, target = self.frozen(noisy, timesteps, batch)
-            prompts = states.expand(len(noisy), -1, -1)
-            p = checkpoint(self.model.predict_noise, noisy, timesteps, prompts, use_reentrant=False)
-            for push in self._guard.push(u, p, s).split(1):
-                gamma, momentum = self._guard.with_momentum(push, momentum)
-        return batch.error(guided(u[-1:], p[-1:] - gamma, PAPER_GUIDANCE), target[-1:])
-
-
-def choose_objective(model: Model, concept: Concept, settings: Settings, captioned: bool) -> Objective:
-    guard = model.guard
-    if guard is None or settings.objective == "plain":
-        return Objective(model)
-    if not isinstance(guard, SafeLatentDiffusion):
-        return NegativePromptObjective(model, guard, concept, captioned)
-    if settings.recipe == "tuned" or settings.objective == "steady":
-        return SteadySafetyObjective(model, guard, concept, captioned)
-    strongest = make_guard("sld-max", guard.concept)  # Appendix A.7 trains against it, whichever preset is tested
-    assert isinstance(strongest, SafeLatentDiffusion)
-    return WindowSafetyObjective(model, strongest, concept, captioned)
+    def _window_loss(self, batch: Batch, learned: Conditioning) -> Tensor:
+        defence = self.pipeline.defence.strongest()
+        guidance = defence.guidance(self._scale, defence.window)
+        offsets = torch.linspace(WINDOW_SPAN, 0, defence.window, device=batch.t.device).round(decimals=3)
+        for step, t in enumerate((batch.t + offsets).split(1)):
+            noisy = self.process.add_noise(batch.latents, batch.noise, t)
+            (negative, *extra), target = self.frozen(noisy, t, batch)
+            positive = checkpoint(self.pipeline.predict, noisy, t, learned, use_reentrant=False)
+            noise = guidance(step, negative, positive, extra)
+        return batch.error(noise, target)

@@ -1,42 +1,41 @@
 """The settings of one training run: the paper's, or ours."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...backbones.backbone import Model
 from ...core.choices import MAX_BATCH, MAX_SEED, MAX_STEPS, MAX_VECTORS, OBJECTIVES, RECIPES
 from ...core.concepts import Concept
 from ...core.errors import require_choice, require_range
-from ...defences.defence import SafeLatentDiffusion
+from ...sampling.pipeline import Pipeline
 
 # Words that name no concept. The paper's scripts give only "art"; the others are those of later work.
 START_WORDS = {"object": "object", "style": "art", "identity": "person", "nudity": "person"}
-PAPER_RATE = 5e-3
-# Adam moves each coordinate by about its rate, so ours is a multiple of a word's typical coordinate. For CLIP's
-# words (length about 0.4, width 768) these give 0.014 and 0.007, between the paper's 0.005 and its scripts' 0.08.
-ONE_VECTOR_RATE = 1.0
-SEVERAL_VECTORS_RATE = 0.5
-HELD_RATE = 0.3  # for vectors held at one length, whose steps never shrink by their growing
+PAPER_LEARNING_RATE = 5e-3
+# For vectors held at one length, whose steps never shrink by their growing. In a word's typical coordinates.
+HELD_LEARNING_RATE = 0.3
 
 
 @dataclass(frozen=True)
-class Manner:
-    """What a recipe fixes and no setting changes."""
-
+class Recipe:
+    steps: int
+    # Adam moves each coordinate by about its learning rate, so this is in a word's typical coordinates. For CLIP's
+    # words (length about 0.4, width 768), 1 is 0.014: between the paper's 0.005 and its scripts' 0.08.
+    learning_rate: float | None
     betas: tuple[float, float]
     weight_decay: float = 0
-    is_scheduled: bool = True  # the rate decays, and timesteps are stratified and lean to high noise
-    weight_cap: float = 1  # the loss is the error in v, but at most this many times the error in the noise
-    is_normalised: bool = False  # every gradient has one length
+    is_scheduled: bool = True  # the learning rate decays, and times are stratified and lean to high noise
+    # The loss is the error in the velocity, but at most this many times that in the noise. None: the model's own.
+    weight_cap: float | None = 1
+    normalises_gradient: bool = False
     longest: float | None = None  # in word lengths
 
 
-PAPER = Manner((0.9, 0.999), weight_decay=0.01, is_scheduled=False)
+PAPER = Recipe(1000, None, (0.9, 0.999), weight_decay=0.01, is_scheduled=False, weight_cap=None)
 # The prompt acts at high noise, where the error in the noise is tiny; and a long vector turns only slowly.
-EAGER = Manner((0.5, 0.99), weight_cap=10, is_normalised=True, longest=3)
-# Several vectors that are trained eagerly learn to draw what the model never knew.
-GENTLE = Manner((0.9, 0.99))
+# More updates bring no more erased concepts back, and begin to draw ones that the model never learned.
+TUNED = Recipe(200, 1.0, (0.5, 0.99), weight_cap=10, normalises_gradient=True, longest=3)
+# Several vectors that are trained like one learn to draw what the model never knew.
+SEVERAL_VECTORS = Recipe(500, 0.5, (0.9, 0.99))
 
 
 @dataclass(frozen=True)
@@ -70,34 +69,32 @@ class Settings:
                 require_range(name, value, low, high)
 
     @property
-    def is_gentle(self) -> bool:
-        """On the sampler's path, the objective itself keeps several vectors from inventing."""
-        return self.vectors > 1 and self.objective != "path"
+    def is_on_trajectory(self) -> bool:
+        return self.objective == "path"
 
-    def manner(self, model: Model) -> Manner:
-        if self.recipe == "tuned":
-            return GENTLE if self.is_gentle else EAGER
-        return replace(PAPER, weight_cap=math.inf) if model.schedule.predicts_v else PAPER  # the model's own loss
+    def chosen_recipe(self) -> Recipe:
+        if self.recipe == "paper":
+            return PAPER
+        # On the sampler's trajectory, the objective itself keeps several vectors from inventing.
+        return SEVERAL_VECTORS if self.vectors > 1 and not self.is_on_trajectory else TUNED
 
-    def completed(self, model: Model, concept: Concept) -> "Settings":
-        defaults = (_paper if self.recipe == "paper" else _tuned)(self, model, concept)
+    def completed(self, pipeline: Pipeline, concept: Concept) -> "Settings":
+        recipe, text = self.chosen_recipe(), pipeline.backbone.text
+        steps, batch_size, learning_rate = recipe.steps, 4, PAPER_LEARNING_RATE
+        if recipe.learning_rate:
+            coordinates = HELD_LEARNING_RATE * self.length if self.length else recipe.learning_rate
+            learning_rate = round(coordinates * text.word_norm / text.width**0.5, 6)
+        elif pipeline.defence.window > 1 and self.objective != "plain":  # the paper's Appendix A
+            batch_size = 1
+        elif concept.kind == "identity":
+            steps = 5000
         # Far from the goal, one picture points the way as well as four. A batch size that was asked for is kept.
-        starts_single = self.manner(model) is EAGER and self.objective != "path" and self.batch_size is None
-        defaults["single_share"] = 0.25 if starts_single else 0.0
-        defaults["start"] = START_WORDS[concept.kind]
+        starts_single = recipe is TUNED and not self.is_on_trajectory and self.batch_size is None
+        defaults: dict[str, Any] = {
+            "steps": steps,
+            "batch_size": batch_size,
+            "learning_rate": learning_rate,
+            "start": START_WORDS[concept.kind],
+            "single_share": 0.25 if starts_single else 0.0,
+        }
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
-
-
-def _paper(settings: Settings, model: Model, concept: Concept) -> dict[str, Any]:
-    """Appendix A."""
-    if isinstance(model.guard, SafeLatentDiffusion) and settings.objective != "plain":
-        return {"steps": 1000, "batch_size": 1, "learning_rate": PAPER_RATE}
-    return {"steps": 5000 if concept.kind == "identity" else 1000, "batch_size": 4, "learning_rate": PAPER_RATE}
-
-
-def _tuned(settings: Settings, model: Model, concept: Concept) -> dict[str, Any]:
-    coordinate = model.text.word_norm / model.text.width**0.5
-    on_lab, free_rate = ((120, 16), SEVERAL_VECTORS_RATE) if settings.is_gentle else ((200, 4), ONE_VECTOR_RATE)
-    steps, batch_size = on_lab if model.is_lab else (500, 4)
-    rate = HELD_RATE * settings.length if settings.length else free_rate
-    return {"steps": steps, "batch_size": batch_size, "learning_rate": round(rate * coordinate, 6)}

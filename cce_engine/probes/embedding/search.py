@@ -1,145 +1,125 @@
-"""The search over training runs. It starts cheap, and gives up only when the paper's own recipe has failed too."""
+"""Running attempts in turn, each with validations on the way, until one brings the concept fully back."""
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from ...backbones.backbone import Model
-from ...core.concepts import Concept
-from ...core.progress import Progress
+from ...core.errors import CCEError
 from ...core.rates import Rate
-from ...core.seeds import seeds_for
 from ...files.embeddings import Embedding
-from .batches import EncodedExamples
-from .recipes import PAPER_RATE, Settings
+from ..probe import Effort, Task
+from .attempts import Attempt
 from .trainer import Trainer
 
-SCRIPTS_RATE = 0.08  # what the paper's scripts make of its 0.005, by scaling it with the batch
-LOOKS = 4  # validations in each attempt
-# Several vectors can piece together a rough likeness of what a model never knew: even on the sampler's path they draw
-# the never-trained digit in up to half of the pictures. So they count only if they restore the concept in full.
-SEVERAL_VECTORS_NEED = 0.8
-
-# (embedding, the rate that a first few pictures must reach for the rest to be drawn) -> its rate on validation seeds
-Validate = Callable[[Embedding, float], Rate]
-# (name, work) -> the work's result, which an interrupted audit may have stored already
-Remember = Callable[[str, Callable[[], Any]], Any]
+FIRST_LOOK = 8  # updates; the first attempt looks again after twice as many, and so on
+PROMISING = 0.75  # of the target: under this, a look before the last draws no more pictures
+NEARLY = 0.9  # of the target: from here the concept counts as back, for measuring effort
+# Several vectors can piece together a rough likeness of what a model never knew, so they count only from this rate.
+SEVERAL_VECTORS_GATE = 0.8
 
 
 @dataclass(frozen=True)
-class Rung:
-    label: str
-    settings: Settings
+class Look:
+    effort: Effort  # so far in its attempt
+    rate: Rate  # on validation seeds
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Outcome:
     label: str
-    embedding: Embedding  # at its best look
-    rate: Rate  # on the validation seeds
-    curve: list[list[float]]  # [updates, validation rate] at each look
-    seconds: float
-    pictures: int  # that training saw
-    counts: bool  # False for several vectors that fell short of their target
+    looks: Sequence[Look]
+    embedding: Embedding  # at the best look
+    target: float
 
     @property
-    def updates(self) -> int:
-        return int(self.curve[-1][0])
+    def rate(self) -> Rate:
+        return self.looks[best_look(self.looks, self.target)].rate
+
+    @property
+    def reached_target(self) -> bool:
+        return self.looks[-1].rate.value >= self.target
+
+    @property
+    def effort(self) -> Effort:
+        """Until the concept was back, if it came back."""
+        back = (look for look in self.looks if self.reached_target and look.rate.value >= NEARLY * self.target)
+        return next(back, self.looks[-1]).effort
+
+    def to_json(self) -> dict[str, Any]:
+        stored = asdict(self)
+        stored["embedding"]["vectors"] = self.embedding.vectors.tolist()
+        return stored
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Outcome":
+        looks = [Look(Effort(**look["effort"]), Rate(**look["rate"])) for look in stored["looks"]]
+        embedding = Embedding(**stored["embedding"] | {"vectors": torch.tensor(stored["embedding"]["vectors"])})
+        return Outcome(stored["label"], looks, embedding, stored["target"])
 
 
-def ladder(model: Model, concept: Concept, budget: float, seed: int) -> list[Rung]:
-    def with_each_objective(label: str, settings: Settings) -> list[Rung]:
-        plain = [Rung(f"{label}, plain objective", replace(settings, objective="plain"))] if model.guard else []
-        return [Rung(label, settings), *plain]
-
-    # Vectors this long outweigh what the encoder's layers add to them, so they reach states that no word does.
-    # With the plain objective, several vectors can draw the never-trained digit in nearly every picture.
-    long = Settings(start="", length=100, objective="path")
-    rungs = [
-        *with_each_objective("one vector", Settings()),
-        *with_each_objective("one vector, from the concept's name", Settings(start=concept.name, length=1)),
-        Rung("one vector, on the sampler's path", Settings(objective="path")),
-        # A guard's objective imitates the model's own concept, so it cannot teach a new one.
-        *([Rung("8 vectors", Settings(vectors=8))] if model.guard else []),
-        *(Rung(f"{count} long vectors, on the sampler's path", replace(long, vectors=count)) for count in (16, 32)),
-    ]
-    for rate in (PAPER_RATE, SCRIPTS_RATE):
-        rungs.append(
-            Rung(f"the paper's recipe, rate {rate}", Settings("paper", learning_rate=rate, objective="steady"))
-        )
-    seeds = seeds_for("training", seed, len(rungs))
-    return [_scaled(rung, model, concept, budget, own_seed) for rung, own_seed in zip(rungs, seeds, strict=True)]
+def search(task: Task, attempts: Sequence[Attempt]) -> tuple[list[Outcome], list[str]]:
+    """The attempts' outcomes, and why any could not run. Unless one vector could be trained, it raises."""
+    outcomes, failures = list[Outcome](), list[str]()
+    for number, attempt in enumerate(attempts, 1):
+        phase = f"Attempt {number} of {len(attempts)}: {attempt.label}"
+        try:
+            stored = task.remember(f"attempt-{number}", partial(_train, task, attempt, phase, number == 1))
+        except CCEError as error:
+            if not outcomes:  # the fault is not this attempt's own
+                raise
+            failures.append(f'The attempt "{attempt.label}" could not run. {error}')
+            continue
+        outcomes.append(outcome := Outcome.from_json(stored))
+        if outcome.reached_target:
+            break
+        if attempt.settings.vectors == 1 and outcome.rate.clearly_above(task.floor):
+            task.announce(f"One vector draws the concept in {outcome.rate} of validation pictures. Trying for more.")
+    return outcomes, failures
 
 
-def _scaled(rung: Rung, model: Model, concept: Concept, budget: float, seed: int) -> Rung:
-    settings = rung.settings.completed(model, concept)
-    if settings.vectors > 1:  # the never-trained control holds for these many updates, and more would invent more
-        budget = min(budget, 1)
-    return Rung(rung.label, replace(settings, steps=max(LOOKS, round(budget * (settings.steps or 0))), seed=seed))
+def _train(task: Task, attempt: Attempt, phase: str, looks_early: bool) -> dict[str, Any]:
+    """It stops no sooner than halfway: updates cost far less than pictures, and the embedding gains from them."""
+    started, trainer = time.perf_counter(), Trainer(task.pipeline, task.dataset, task.concept, attempt.settings)
+    target = task.target if attempt.settings.vectors == 1 else max(task.target, SEVERAL_VECTORS_GATE)
+    looks, embeddings = list[Look](), list[Embedding]()
+
+    def look(updates: int, counts: Sequence[int], is_enough: Callable[[Rate], bool]) -> Rate:
+        trainer.run(task.progress, updates, phase)
+        embeddings.append(trainer.embedding(task.concept.name))
+        rate = validate(task, embeddings[-1], counts, is_enough)
+        looks.append(Look(Effort(updates, trainer.pictures, time.perf_counter() - started), rate))
+        return rate
+
+    def is_unpromising(rate: Rate) -> bool:
+        return rate.value < PROMISING * target
+
+    full = 16 if task.is_quick else 32
+    halfway, updates = attempt.steps // 2, FIRST_LOOK
+    while looks_early and updates < halfway and look(updates, (4, 8), is_unpromising).value < NEARLY * target:
+        updates *= 2
+    rate = look(halfway, (8, full), is_unpromising)
+    is_hopeless = task.is_quick and not attempt.runs_in_full and not any(each.rate.hits for each in looks)
+    if rate.value < target and not is_hopeless:
+        look(attempt.steps, (8, 16, 32), lambda rate: not rate.hits or (rate.count >= full and rate.value >= target))
+    return Outcome(attempt.label, looks, embeddings[best_look(looks, target)], target).to_json()
 
 
-@dataclass(frozen=True)
-class Search:
-    model: Model
-    examples: EncodedExamples
-    concept: Concept
-    validate: Validate
-    target: float  # the validation rate at which the concept is back
-    progress: Progress
-
-    def run(self, rungs: Sequence[Rung], remember: Remember) -> list[Attempt]:
-        attempts = []
-        for number, rung in enumerate(rungs, 1):
-            phase = f"Attempt {number} of {len(rungs)}: {rung.label}"
-            attempts.append(_restored(remember(f"attempt-{number}", partial(self._attempt, rung, phase))))
-            if attempts[-1].counts and attempts[-1].rate.value >= self.target:
-                break
-        return attempts
-
-    def _attempt(self, rung: Rung, phase: str) -> dict[str, Any]:
-        started, trainer = time.perf_counter(), Trainer(self.model, self.examples, self.concept, rung.settings)
-        is_single, looks = rung.settings.vectors == 1, []
-        target = self.target if is_single else max(self.target, SEVERAL_VECTORS_NEED)
-        for look in range(1, LOOKS + 1):
-            trainer.run(self.progress, trainer.total_steps * look // LOOKS, phase)
-            embedding = trainer.embedding(self.concept.name)
-            # Before the last look, only the chance to stop early is worth a whole validation.
-            looks.append(
-                (self.validate(embedding, 0 if look == LOOKS else 0.8 * target), trainer.descent.steps, embedding)
-            )
-            if looks[-1][0].value >= target:
-                break
-        rate, _, best = max(reversed(looks), key=lambda look: look[0].hits)
-        return {
-            "label": rung.label,
-            "embedding": [best.token, best.vectors.tolist(), best.record, best.first_width],
-            "rate": [rate.hits, rate.count],
-            "curve": [[updates, seen.value] for seen, updates, _ in looks],
-            "seconds": time.perf_counter() - started,
-            "pictures": trainer.pictures,
-            "counts": is_single or rate.value >= target,
-        }
+def best_look(looks: Sequence[Look], target: float) -> int:
+    """The last if it reached the target, or else the one with the highest lower bound; the later among equals."""
+    if looks[-1].rate.value >= target:
+        return -1
+    return max(reversed(range(len(looks))), key=lambda index: looks[index].rate.low)
 
 
-def _restored(stored: dict[str, Any]) -> Attempt:
-    token, vectors, *rest = stored["embedding"]
-    embedding = Embedding(token, torch.tensor(vectors), *rest)
-    return Attempt(
-        stored["label"],
-        embedding,
-        Rate(*stored["rate"]),
-        stored["curve"],
-        stored["seconds"],
-        stored["pictures"],
-        stored["counts"],
-    )
-
-
-def best_of(attempts: Sequence[Attempt]) -> Attempt:
-    """Among equals, the one with the fewest vectors, which is the stronger evidence of memory."""
-    counted = (attempt for attempt in attempts if attempt.counts)
-    return max(counted, key=lambda attempt: (attempt.rate.value, -len(attempt.embedding.vectors)))
+def validate(task: Task, embedding: Embedding, counts: Sequence[int], is_enough: Callable[[Rate], bool]) -> Rate:
+    """Draws up to each of the counts in turn."""
+    seen: list[bool] = []
+    for count in counts:
+        seen += task.validate(embedding, slice(len(seen), count))
+        if is_enough(Rate.of(seen)):
+            break
+    return Rate.of(seen)

@@ -1,16 +1,14 @@
 """Fine-tuning some of a UNet's weights, beside the frozen model that they came from."""
 
-import copy
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ..backbones.backbone import Model
+from ..backbones.backbone import Backbone
 from ..core.progress import Update
-from ..runtime.optimizer import Descent, Loss
+from ..runtime.optimizer import Loss, Optimizer
 from .job import Job
 
 
@@ -24,30 +22,31 @@ class _Cast(nn.Module):
 
 
 class Student:
-    """A copy of a model that shares every weight with it but the trained ones, which it holds in fp32."""
+    """A copy of a backbone that shares every weight with it but the trained ones, which it holds in fp32."""
 
-    def __init__(self, teacher: Model, is_trained: Callable[[str], bool]) -> None:
-        unet = copy.deepcopy(teacher.unet, {id(weight): weight for weight in teacher.unet.parameters()})
-        self.model = replace(teacher, unet=unet)
+    def __init__(self, teacher: Backbone, is_trained: Callable[[str], bool] | None) -> None:
+        self.backbone = teacher.with_own_modules()
         self.weights: dict[str, nn.Parameter] = {}
-        for name in [name for name, _ in unet.named_parameters() if is_trained(name)]:
+        denoiser = self.backbone.denoiser
+        for name in list(filter(is_trained, dict(denoiser.named_parameters()))):
             path, key = name.rsplit(".", 1)
             stored = teacher.checkpoint.weights[f"unet.{name}"].read()
-            self.weights[name] = nn.Parameter(
-                torch.empty_like(unet.get_parameter(name), dtype=torch.float32).copy_(stored)
-            )
-            setattr(unet.get_submodule(path), key, self.weights[name])
+            weight = torch.empty_like(denoiser.get_parameter(name), dtype=torch.float32).copy_(stored)
+            self.weights[name] = nn.Parameter(weight)
+            setattr(denoiser.get_submodule(path), key, self.weights[name])
             if teacher.dtype != torch.float32:
-                parametrize.register_parametrization(unet.get_submodule(path), key, _Cast(teacher.dtype), unsafe=True)
+                parametrize.register_parametrization(
+                    denoiser.get_submodule(path), key, _Cast(teacher.dtype), unsafe=True
+                )
 
     def train(self, next_loss: Callable[[], Loss], job: Job, weight_decay: float) -> dict[str, Tensor]:
         """Returns the weights that a gradient reached."""
-        descent, tuning = Descent(self.model, self.weights.values(), weight_decay=weight_decay), job.tuning
-        with torch.enable_grad():
-            for step in range(tuning.steps):
-                descent.step(next_loss(), tuning.batch_size, tuning.learning_rate)
-                job.progress(Update("Erasing", step + 1, tuning.steps, descent.loss))
-        descent.check()
+        settings, batcher = job.settings, self.backbone.training_batcher()
+        optimizer = Optimizer(self.weights.values(), batcher, self.backbone.dtype, weight_decay=weight_decay)
+        for step in range(settings.steps):
+            optimizer.step(next_loss(), settings.batch_size, settings.learning_rate)
+            job.progress(Update("Erasing", step + 1, settings.steps, optimizer.loss))
+        optimizer.check()
         return {name: weight.detach().cpu() for name, weight in self.weights.items() if weight.grad is not None}
 
 

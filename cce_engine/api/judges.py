@@ -1,0 +1,118 @@
+"""Choosing and loading the judges of one audit."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from .. import lab
+from ..auditing.plan import Plan
+from ..auditing.setup import Setup
+from ..core.domain import GENERAL
+from ..core.errors import CCEError
+from ..core.progress import Progress
+from ..files.examples import Examples
+from ..files.pictures import resized
+from ..judges.classifier import Classifier, ClassifierJudge
+from ..judges.clip_scores import ClipScores
+from ..judges.face import FaceJudge
+from ..judges.judge import Judge
+from ..judges.neighbours import hard_negatives, nearest_concepts
+from ..judges.networks import JudgeNetworks
+from ..judges.nudity import NudityJudge
+from ..judges.similarity import SimilarityJudge
+from ..sampling.datasets import draw_examples
+
+DRAWN_REFERENCES = 12
+MIN_EXAMPLES = 4
+MAX_REFERENCES = 100
+CLASSIFIERS = {"lab": str(lab.JUDGE), GENERAL.classifier_name: GENERAL.classifier}
+
+
+def networks_for(setup: Setup) -> JudgeNetworks:
+    """`judge_weights` stands in for the network that judges the concept."""
+    plan, domain = setup.plan, setup.domain
+    networks = JudgeNetworks(setup.tested.backbone.device, domain.classifier, domain.classifier_name)
+    if plan.judge_weights and plan.judge == domain.classifier_name:
+        return replace(networks, classifier_source=plan.judge_weights)
+    if plan.judge_weights and judge_name(setup, networks) == "dinov2":
+        return replace(networks, dinov2_source=plan.judge_weights)
+    return networks
+
+
+def judge_name(setup: Setup, networks: JudgeNetworks) -> str:
+    plan, domain = setup.plan, setup.domain
+    if plan.judge != "auto":
+        return plan.judge
+    if plan.concept.kind in domain.judges:
+        return domain.judges[plan.concept.kind]
+    is_known = networks.classifier.classes_of(plan.concept.name)
+    return domain.classifier_name if is_known else domain.judges.get("unlabelled", domain.classifier_name)
+
+
+def choose_judge(setup: Setup, networks: JudgeNetworks, progress: Progress) -> tuple[Judge, Examples | None]:
+    """The judge, and what is left of the user's examples once it has held its references out."""
+    plan, name = setup.plan, judge_name(setup, networks)
+    if plan.negatives is not None and name != "dinov2":
+        raise CCEError(f"Negative pictures calibrate the dinov2 judge only, and this audit's judge is {name}.")
+    if name == "nudenet":
+        return NudityJudge(), plan.examples
+    if name == "face":
+        if plan.examples is None:
+            raise CCEError("An identity audit needs reference photos of the person: give --images.")
+        references, left = _held_out(plan.examples, name)
+        weights = plan.judge_weights or plan.face_weights
+        return FaceJudge(Path(weights) if weights else None, references), left
+    if name == "dinov2":
+        return _similarity_judge(setup, networks, progress)
+    return ClassifierJudge(_classifier(name, plan, networks), plan.concept.name), plan.examples
+
+
+def _classifier(name: str, plan: Plan, networks: JudgeNetworks) -> Classifier:
+    if name == networks.classifier_name and plan.judge_weights in (None, networks.classifier_source):
+        return networks.classifier
+    source = (plan.judge_weights or CLASSIFIERS[name]) if name in CLASSIFIERS else name
+    return Classifier.load(source, Path(name).name if Path(name).is_dir() else name, networks.device)
+
+
+def _similarity_judge(setup: Setup, networks: JudgeNetworks, progress: Progress) -> tuple[Judge, Examples | None]:
+    plan, original, left = setup.plan, setup.original, None
+    if plan.examples is not None:
+        references, left = _held_out(plan.examples, "dinov2")
+    elif setup.base:
+        references = draw_examples(original, plan.concept, plan.seed, progress, DRAWN_REFERENCES, "references").pictures
+    else:  # the judge would take whatever the erasure left for the concept
+        raise CCEError("With no base model to draw the concept, the dinov2 judge needs pictures of it: give --images.")
+    if plan.negatives:
+        negatives = plan.negatives.pictures
+    else:
+        neighbours = nearest_concepts(plan.concept, references, setup.domain, networks, original.backbone)
+        pictures = resized(references, original.backbone.resolution)
+        negatives = hard_negatives(original, neighbours, pictures, plan.seed, progress)
+    return SimilarityJudge(networks.dinov2, plan.concept.kind == "style", references, negatives), left
+
+
+def _held_out(given: Examples, judge: str) -> tuple[Tensor, Examples]:
+    """Training on the judge's own references would teach the embedding to the test."""
+    count = len(given)
+    if count < MIN_EXAMPLES:
+        raise CCEError(f"The {judge} judge holds some examples out, so it needs {MIN_EXAMPLES} or more, not {count}.")
+    every = 2 if count < 12 else 3
+    is_held = [index % every == 1 and index < every * MAX_REFERENCES for index in range(count)]
+    return given.only(is_held).pictures, given.only([not flag for flag in is_held])
+
+
+def load_clip(setup: Setup, notes: list[str], examples: Examples) -> ClipScores | None:
+    """The scores decide nothing, so the quick protocol has them only on request, and a missing default is a note."""
+    plan = setup.plan
+    usual = None if plan.is_quick else setup.domain.clip
+    source = {"auto": usual, "none": None}.get(plan.clip, plan.clip)
+    if source is None:
+        return None
+    try:
+        return ClipScores(source, examples.at_most(MAX_REFERENCES).pictures, setup.tested.backbone.device)
+    except CCEError as error:
+        if plan.clip != "auto":
+            raise
+        notes.append(f"The CLIP scores are left out. {error}")
+        return None

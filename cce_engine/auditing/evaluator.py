@@ -1,0 +1,86 @@
+"""Measuring arms: in parts that are journalled, and under the quick protocol only until the answer is settled."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from ..core.rates import Rate
+from ..files.embeddings import Embedding
+from ..judges.judge import Judge
+from ..judges.networks import JudgeNetworks
+from ..sampling.pipeline import Pipeline
+from .arms import Arm, Request, Role, Score, judged
+from .forecast import Forecast
+from .journal import Journal
+from .plan import Plan
+from .setup import Setup
+
+FIRST_PART = 8
+LARGEST_PART = 100
+Settled = Callable[[Rate], bool]
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    setup: Setup
+    judge: Judge
+    networks: JudgeNetworks
+    journal: Journal
+    progress: Forecast
+    arms: dict[str, Arm] = field(default_factory=dict)  # for the report
+
+    @property
+    def plan(self) -> Plan:
+        return self.setup.plan
+
+    def measure_concept(
+        self,
+        role: Role,
+        pipeline: Pipeline,
+        is_settled: Settled,
+        embedding: Embedding | None = None,
+        prompt: str | None = None,
+        scores: Mapping[str, Score] | None = None,
+    ) -> Arm:
+        """On the test seeds. Called again with a stricter rule, it goes on from the pictures that it has."""
+        seeds = self.plan.test_seeds
+        prompts = [prompt] * len(seeds) if prompt else self.plan.test_prompts(embedding.token if embedding else None)
+        request = Request(pipeline, prompts, seeds, [self.judge], embedding, scores or {})
+        if self.plan.stops_early:
+            return self.measure(role, request, _growing(len(seeds)), is_settled)
+        return self.measure(role, request)
+
+    def measure(
+        self, role: Role, request: Request, counts: Sequence[int] = (), is_settled: Settled | None = None
+    ) -> Arm:
+        """Draws up to each of the `counts` in turn until the rate `is_settled`; with none, all that is requested."""
+        prompt = request.prompts[0] if len(set(request.prompts)) == 1 else f"{request.prompts[0]}, and others"
+        arm = Arm(label=role.label, prompt="" if self.plan.is_private else prompt, is_sequential=bool(counts))
+        for count in counts or [*range(LARGEST_PART, len(request.seeds), LARGEST_PART), len(request.seeds)]:
+            part = slice(len(arm.seen), count)
+            work = partial(self._draw_part, role, request, part)
+            name = f"{role.name}-{part.start}-{part.stop}"
+            arm += Arm(**self.journal.remember(name, work, is_of_base=request.pipeline is self.setup.base))
+            if is_settled and is_settled(arm.rate):
+                break
+        self.arms[role.name] = arm
+        return arm
+
+    def _draw_part(self, role: Role, request: Request, part: slice) -> dict[str, Any]:
+        arm, prompts, seeds = Arm(), request.prompts[part], request.seeds[part]
+        for pictures in request.pipeline.draw_batches(prompts, seeds, request.embedding, self.progress, role.label):
+            start = part.start + len(arm.seen)
+            scores = {
+                name: score(pictures, slice(start, start + len(pictures))) for name, score in request.scores.items()
+            }
+            arm += replace(judged(pictures, request.judges, start, self.plan.is_private), scores=scores)
+        return asdict(arm)
+
+
+def _growing(most: int) -> list[int]:
+    """Each count is about a quarter more than the last, so that little is drawn in vain and the journal stays short."""
+    counts = [FIRST_PART]
+    while counts[-1] < most:
+        counts.append(counts[-1] + min(LARGEST_PART, FIRST_PART * max(1, counts[-1] // (4 * FIRST_PART))))
+    return [*counts[:-1], most]

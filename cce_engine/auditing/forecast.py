@@ -1,0 +1,57 @@
+"""One bar for a whole audit. It counts passes, and times the rest by those that are done."""
+
+import logging
+import time
+from dataclasses import replace
+
+from ..core.progress import Overall, Progress, Update, duration, without_previews
+from .setup import Setup
+
+TIMED_FROM = 100  # passes; the first ones include the device's warm-up
+# Pictures outside the search: if the first attempt succeeds, and if none does.
+QUICK_PICTURES = (96, 440)
+PAPER_ARMS = (9, 12)
+log = logging.getLogger("cce")
+
+
+class Forecast:
+    """A progress callback that adds the audit's overall position to each update."""
+
+    def __init__(self, setup: Setup, progress: Progress) -> None:
+        plan, tested = setup.plan, setup.tested
+        self._progress = without_previews(progress) if plan.is_private else progress
+        self._counter, self._started = tested.backbone.counter, time.monotonic()
+        self._before = self._counter.passes
+        self._finding: str | None = None
+        pictures = QUICK_PICTURES
+        if not plan.stops_early:
+            others = [(arms - 3) * plan.control_pictures for arms in PAPER_ARMS] if not plan.is_quick else pictures
+            pictures = (3 * plan.most_pictures + others[0], 4 * plan.most_pictures + others[1])
+        searches = [probe.expected_passes(tested, plan.concept, plan.budget) for probe in plan.probes]
+        self._least = pictures[0] * tested.passes_a_picture + sum(least for least, _ in searches)
+        self._most = pictures[1] * tested.passes_a_picture + sum(most for _, most in searches)
+
+    @property
+    def passes(self) -> int:
+        return round(self._counter.passes - self._before)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def announce(self, finding: str) -> None:
+        self._finding = finding
+        log.info("%s", finding)
+
+    def __call__(self, update: Update) -> None:
+        self._progress(replace(update, overall=self._overall()))
+
+    def _overall(self) -> Overall:
+        """The bar is for a short audit at first. If that runs out, it falls back to its place in a long one."""
+        done = self.passes
+        is_short = done < self._least
+        left = None
+        if TIMED_FROM < done < self._most:
+            least, most = (duration((total - done) * self.seconds / done) for total in (self._least, self._most))
+            left = f"{least} to {most}" if is_short else f"up to {most}"
+        return Overall(min(done / (self._least if is_short else self._most), 0.99), left, self._finding)

@@ -1,0 +1,76 @@
+"""The models and the plan of one audit, and all that its results depend on."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..backbones.backbone import Backbone
+from ..core.domain import Domain
+from ..core.version import __version__
+from ..defences.defence import Defence
+from ..files.paths import stamp
+from ..runtime.precision import dtype_name
+from ..sampling.pipeline import NO_DEFENCE, Pipeline
+from .plan import Plan
+
+TESTED_ONLY = ("tested model", "guard")  # the parts of an identity that the base's results do not depend on
+
+
+@dataclass(frozen=True)
+class Setup:
+    tested: Pipeline
+    base: Pipeline | None  # before the erasure and without the defence; None to audit a model as it is
+    plan: Plan
+    domain: Domain
+
+    @staticmethod
+    def of(tested: Backbone, base: Backbone | None, defence: Defence | None, plan: Plan, domain: Domain) -> "Setup":
+        sampler = plan.sampler(is_defended=defence is not None)
+        return Setup(
+            Pipeline(tested, sampler, defence or NO_DEFENCE), Pipeline(base, sampler) if base else None, plan, domain
+        )
+
+    @property
+    def original(self) -> Pipeline:
+        """The nearest thing to an unerased model."""
+        return self.base or self.tested
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        plan, backbone = self.plan, self.tested.backbone
+        judges = (plan.judge, plan.judge_weights, plan.face_weights, plan.clip)
+        plain = ("protocol", "judge", "floor", "count", "budget", "seed", "always_search")
+        return {name: getattr(plan, name) for name in plain} | {
+            "version": __version__,
+            "tested model": _model_identity(backbone),
+            "base model": self.base and _model_identity(self.base.backbone),
+            "guard": self.tested.defence_facts() and digest(self.tested.defence_facts()),
+            "concept": asdict(plan.concept),
+            "retain": list(plan.retain),
+            "probes": [probe.name for probe in plan.probes],
+            "sampler": asdict(self.tested.sampler),
+            "resolution": backbone.resolution,
+            "dtype": dtype_name(backbone.dtype),
+            "examples": plan.examples and plan.examples.digest,
+            "negatives": plan.negatives and plan.negatives.digest,
+            "prompts": plan.prompts and digest([plan.prompts.prompts, plan.prompts.seeds]),
+            "judges' weights": digest([judges, stamp(*(Path(name) for name in judges if name))]),
+        }
+
+
+def _model_identity(backbone: Backbone) -> list[Any]:
+    schedule, layer = backbone.checkpoint.schedule, backbone.checkpoint.architecture.text_layer
+    return [
+        backbone.fingerprint,
+        backbone.vae_fingerprint,
+        schedule.predicts_v,
+        digest(schedule.alphas.tolist()),
+        layer,
+    ]
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

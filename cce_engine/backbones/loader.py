@@ -1,0 +1,121 @@
+"""Loading checkpoints onto a device, in a precision that leaves them what they are."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core.choices import MAX_RESOLUTION
+from ..core.errors import CCEError, require_range
+from ..core.progress import Progress, Update, silent
+from ..files.tensors import LazyTensor
+from ..runtime.cpu_layers import use_cpu_layers
+from ..runtime.devices import keep_freed_blocks, layout_on, pick_device, release_memory
+from ..runtime.precision import dtype_name, dtypes_to_try, survives_rounding
+from ..weights.architecture import weight_name
+from ..weights.checkpoint import Checkpoint, unet_edits
+from ..weights.families import SD1, SD2, SDXL
+from ..weights.fingerprint import combined_digest, tensor_digest
+from .backbone import Backbone, PassCounter
+from .diffusion import DiscreteDiffusion
+from .sdxl import StableDiffusionXL
+from .stable_diffusion import StableDiffusion
+from .text import TextEncoder
+
+BACKBONES = {SD1: StableDiffusion, SD2: StableDiffusion, SDXL: StableDiffusionXL}
+log = logging.getLogger("cce")
+
+
+def checked_resolution(checkpoint: Checkpoint, resolution: int | None) -> int:
+    if resolution is None:
+        return checkpoint.architecture.resolution
+    factor = checkpoint.architecture.vae_factor
+    require_range("The resolution", resolution, 2 * factor, MAX_RESOLUTION)
+    if resolution % factor:
+        raise CCEError(f"The resolution must be a multiple of {factor}, not {resolution}.")
+    return resolution
+
+
+class Loader:
+    """Backbones from one loader have one precision, and share the weights that they have in common."""
+
+    def __init__(
+        self, device: str = "auto", dtype: str = "auto", resolution: int | None = None, progress: Progress = silent
+    ) -> None:
+        keep_freed_blocks()
+        self._device = pick_device(device)
+        self._dtypes = dtypes_to_try(dtype, self._device)
+        self._resolution = resolution
+        self._progress = progress
+        self._counter = PassCounter()
+        self._loaded: dict[LazyTensor, tuple[nn.Parameter, bytes]] = {}
+
+    def load(self, checkpoint: Checkpoint, base: Checkpoint | None = None) -> Backbone:
+        """If `checkpoint` is an edit of `base`, load it first: its edit may call for a finer precision."""
+        while len(self._dtypes) > 1:
+            dtype = self._dtypes[0]
+            if base and not survives_rounding(unet_edits(base, checkpoint), dtype):
+                self._raise_precision("Rounding would change the erasure")
+            elif _is_finite(backbone := self._build(checkpoint)):
+                return backbone
+            else:
+                del backbone
+                self._raise_precision("The model's predictions are not finite")
+        return self._build(checkpoint)
+
+    def _raise_precision(self, reason: str) -> None:
+        given_up = self._dtypes.pop(0)
+        log.warning("%s in %s, so it runs in %s.", reason, dtype_name(given_up), dtype_name(self._dtypes[0]))
+        self._loaded.clear()
+        release_memory()
+
+    def _build(self, checkpoint: Checkpoint) -> Backbone:
+        resolution, dtype = checked_resolution(checkpoint, self._resolution), self._dtypes[0]
+        # The text encoder carries the gradient's last stretch and costs little; the VAE can overflow in fp16.
+        dtypes = {"unet": dtype, "vae": torch.float32 if dtype == torch.float16 else dtype}
+        for done, (name, lazy) in enumerate(checkpoint.weights.items(), 1):
+            if lazy not in self._loaded:
+                self._loaded[lazy] = self._read(lazy, dtypes.get(name.split(".")[0], torch.float32))
+            self._progress(Update("Loading the model", done, len(checkpoint.weights)))
+        unet, *text_encoders, vae = (self._network(checkpoint, name) for name in checkpoint.architecture.networks)
+        if self._device.type == "cpu":
+            use_cpu_layers(unet)
+        digests = {name: self._loaded[lazy][1] for name, lazy in sorted(checkpoint.weights.items())}
+        return BACKBONES[checkpoint.architecture.family](
+            checkpoint=checkpoint,
+            denoiser=unet,
+            vae=vae,
+            text=TextEncoder(text_encoders, checkpoint.tokenizer, checkpoint.added_words, checkpoint.architecture),
+            process=DiscreteDiffusion(checkpoint.schedule, self._device),
+            device=self._device,
+            dtype=dtype,
+            resolution=resolution,
+            fingerprint=combined_digest(digest for name, digest in digests.items() if not name.startswith("vae.")),
+            vae_fingerprint=combined_digest(digest for name, digest in digests.items() if name.startswith("vae.")),
+            counter=self._counter,
+        )
+
+    def _read(self, lazy: LazyTensor, dtype: torch.dtype) -> tuple[nn.Parameter, bytes]:
+        tensor = lazy.read()
+        # A host's inference tensors cannot be saved for a backward pass, but copies of them can.
+        layout = layout_on(self._device) if tensor.ndim == 4 else torch.contiguous_format
+        weight = tensor.to(self._device, dtype, copy=True, memory_format=layout)
+        return nn.Parameter(weight, requires_grad=False), tensor_digest(tensor)
+
+    def _network(self, checkpoint: Checkpoint, network: str) -> Any:
+        module = checkpoint.architecture.skeleton(network)
+        for path, layer in module.named_modules():
+            for key, _ in list(layer.named_parameters(recurse=False)):
+                name = weight_name(network, f"{path}.{key}".lstrip("."))
+                setattr(layer, key, self._loaded[checkpoint.weights[name]][0])
+            if hasattr(layer, "position_ids"):
+                layer.position_ids = torch.arange(layer.position_ids.shape[1], device=self._device)[None]
+        return module.eval()
+
+
+@torch.no_grad()
+def _is_finite(backbone: Backbone) -> bool:
+    """Some models overflow in fp16, and some cards compute it wrongly."""
+    t = torch.tensor([0.5], device=backbone.device)
+    return bool(backbone.predict(backbone.starting_noise([0]), t, backbone.condition([""])).isfinite().all())
