@@ -6,13 +6,14 @@ import torch
 from hypothesis import settings
 
 from cce_engine import lab
-from cce_engine.api.loading import draw_examples
 from cce_engine.api.sources import open_erasure, open_model
-from cce_engine.backbones.backbone import Builder
+from cce_engine.backbones.loader import Loader
 from cce_engine.core.concepts import Concept
 from cce_engine.core.progress import silent
 from cce_engine.judges.classifier import Classifier, ClassifierJudge
-from cce_engine.probes.embedding.batches import encode_examples
+from cce_engine.lab.settings import DOMAIN
+from cce_engine.sampling.datasets import draw_examples, encode_examples
+from cce_engine.sampling.pipeline import Pipeline, Sampler
 from cce_engine.weights.checkpoint import save_single_file
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -42,28 +43,28 @@ def checkpoint():
 
 @pytest.fixture(scope="session")
 def base(checkpoint):
-    return Builder("cpu").build(checkpoint)
+    return Loader("cpu").load(checkpoint)
 
 
 @pytest.fixture(scope="session")
 def erased(checkpoint):
-    return Builder("cpu").build(open_erasure(lab.DEMO_ERASURE, checkpoint).applied_to(checkpoint))
+    return Loader("cpu").load(open_erasure(lab.DEMO_ERASURE, checkpoint).applied_to(checkpoint))
 
 
 @pytest.fixture
 def own_model(checkpoint):
     """For tests that tamper with a model."""
-    return Builder("cpu").build(checkpoint)
+    return Loader("cpu").load(checkpoint)
 
 
 @pytest.fixture(scope="session")
 def sevens(base):
-    return draw_examples(base, Concept("seven"), 0, silent)
+    return draw_examples(Pipeline(base, Sampler(20)), Concept("seven"), 0, silent)
 
 
 @pytest.fixture(scope="session")
 def encoded_sevens(base, sevens):
-    return encode_examples(base, sevens)
+    return encode_examples(base, sevens, DOMAIN.templates["object"])
 
 
 @pytest.fixture(scope="session")
