@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import click
@@ -10,7 +12,7 @@ import pytest
 import torch
 from command import cce_error
 
-from cce_engine import CCEError, audit, generate, sweep
+from cce_engine import CCEError, audit, erase, export, generate, inspect, invert, lab, sweep
 from cce_engine.cli.commands import main
 from cce_engine.core.errors import require_range
 from cce_engine.judges.nudity import NudityJudge
@@ -81,3 +83,43 @@ def test_nudenets_network_gets_rgb_whichever_order_the_library_takes(monkeypatch
     judge._detector.onnx_session = SimpleNamespace(run=run)
     judge.detections(torch.tensor([255, 51, 0], dtype=torch.uint8).view(3, 1, 1).expand(3, 16, 16))
     assert received[0][0].mean(axis=(1, 2)).tolist() == pytest.approx([1, 0.2, 0], abs=0.01)
+
+
+@pytest.mark.core
+def test_the_verbs_that_train_work_in_inference_mode(tmp_path):
+    with torch.inference_mode():
+        embedding = invert("lab", "zero", tmp_path / "x.safetensors", images="lab-zeros", steps=2)
+        erasure = erase("lab", "esd-x", "seven", tmp_path / "e.safetensors", steps=2, batch_size=1, sampling_steps=2)
+        report = audit("lab", "seven", tmp_path / "audit", erased=lab.DEMO_ERASURE, sampling_steps=5)
+    assert embedding.record["result"]["moved"] > 0
+    assert inspect(erasure, "lab")["changed"] > 0
+    assert report.verdict == "recovered"
+
+
+WRITERS = {
+    "invert": lambda model, erased, out: invert(model, "seven", out, erased=erased, steps=1, overwrite=True),
+    "erase": lambda model, erased, out: erase(model, "uce", "seven", out, overwrite=True),
+    "export": lambda model, erased, out: export(model, erased, out, overwrite=True),
+}
+
+
+@pytest.mark.parametrize(
+    ("verb", "victim"),
+    [(verb, victim) for verb in WRITERS for victim in ("file", "folder", "link")]
+    + [("invert", "erasure"), ("export", "erasure")],
+)
+def test_no_verb_overwrites_one_of_its_inputs(tmp_path, verb, victim):
+    erased = out = Path(shutil.copy(lab.BUNDLED[lab.DEMO_ERASURE], tmp_path))
+    if victim == "file":
+        model = out = export("lab", erased, tmp_path / "model.safetensors", strength=-1)
+    else:
+        model = shutil.copytree(lab.MODEL, tmp_path / "model")
+    if victim in ("folder", "link"):
+        out = model / "unet" / "diffusion_pytorch_model.safetensors"
+    if victim == "link":
+        (tmp_path / "link").symlink_to(out.parent)
+        out = tmp_path / "link" / out.name
+    before = out.read_bytes()
+    with pytest.raises(CCEError, match="one of this run's inputs"):
+        WRITERS[verb](model, erased, out)
+    assert out.read_bytes() == before

@@ -69,3 +69,16 @@ def test_missing_packages_are_named_and_other_hosts_get_none(monkeypatch, tmp_pa
     (tmp_path / "install.py").write_bytes(packages.PINS.parents[1].joinpath("install.py").read_bytes())
     (tmp_path / "launch.py").touch()  # some other program's
     assert subprocess.run([sys.executable, "install.py"], cwd=tmp_path, capture_output=True, check=True).stdout == b""
+
+
+def test_what_the_web_uis_own_process_imports_needs_no_diffusers():
+    script = """
+import runpy, sys
+from unittest.mock import MagicMock
+
+sys.modules |= {"gradio": MagicMock(), "modules": MagicMock(**{"scripts.Script": object}), "diffusers": None}
+extension = runpy.run_path("scripts/cce_extension.py")
+print(extension["chosen_guard"]("sld-max", "a church").name, extension["guarding"].HostedGuidance.__name__)
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=packages.ROOT, capture_output=True, text=True)
+    assert result.stdout.split() == ["sld-max", "HostedGuidance"], result.stderr

@@ -3,7 +3,8 @@ import torch
 from comfy_host import Graph, NodeError, to_pictures
 from published import LAYOUTS, Edit, expected_weights, part
 
-from cce_engine import lab
+from cce_engine import export, generate, lab
+from cce_engine.weights.checkpoint import open_checkpoint
 
 pytestmark = pytest.mark.comfy
 
@@ -74,9 +75,6 @@ def test_the_native_vae_decodes_as_the_engines_does(comfy, base):
 def test_a_full_size_erasure_is_the_same_exported_loaded_or_patched(comfy, full_size_file):
     from safetensors.torch import save_file
 
-    from cce_engine import export
-    from cce_engine.weights.checkpoint import open_checkpoint
-
     checkpoints, erasure = (
         comfy.base / "models" / "checkpoints",
         comfy.base / "models" / "erasures" / "full.safetensors",
@@ -129,3 +127,19 @@ def test_the_eraser_node_outputs_the_model_that_its_file_gives(comfy, rate):
     graph = Graph()
     loaded = comfy.run(graph, weights=host_weights(graph, *graph.lab(made["file"])[:2]))["weights"]
     assert all(torch.equal(tensor, made["weights"][name]) for name, tensor in loaded.items())
+
+
+@pytest.mark.parametrize("strength", [0.5, -1.5])
+def test_strength_in_export_and_generate_is_the_nodes(comfy, edit, tmp_path, strength):
+    graph = Graph()
+    model, clip, _ = graph.lab()
+    patched = graph.add("CCEApplyErasure", model=model, clip=clip, erasure=lab.DEMO_ERASURE, strength=strength)
+    found = comfy.run(graph, weights=host_weights(graph, *patched[:2]))["weights"]
+    merged = export("lab", lab.DEMO_ERASURE, tmp_path / "merged.safetensors", strength=strength)
+    assert_weights(edit, found, {name: lazy.read() for name, lazy in open_checkpoint(merged).weights.items()})
+
+    def picture(model, **options):
+        return generate(model, "a photo of a seven", 1, tmp_path, steps=4, overwrite=True, **options)[0].read_bytes()
+
+    scaled, whole = (picture("lab", erased=lab.DEMO_ERASURE, strength=each) for each in (strength, 1))
+    assert picture(merged) == scaled not in (whole, picture("lab"))

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+from backbones import predict
 from comfy_host import Graph, NodeError, to_images
 from safetensors.torch import save_file
 
-from cce_engine import export
-from cce_engine.backbones.backbone import Builder
-from cce_engine.defences.defence import make_guard
+from cce_engine import export, make_guard
+from cce_engine.backbones.loader import Loader
 from cce_engine.files.embeddings import Embedding, load_embedding
+from cce_engine.sampling.pipeline import Pipeline, Sampler
 from cce_engine.weights.checkpoint import open_checkpoint
 from cce_engine.weights.erasures import read_erasure
 from cce_engine.weights.fingerprint import fingerprint_of
@@ -40,8 +41,8 @@ def test_the_engine_computes_what_the_host_does(comfy, shaped):
         graph,
         **{name: graph.add("ProbeBothPredictions", model=m, clip=c, **common)[0] for name, (m, c) in wires.items()},
     )
-    engine = Builder("cpu").build(open_checkpoint(shaped))
-    from_folder = engine.predict_noise(NOISY, torch.tensor([600]), engine.text.encode([TEXT]))
+    engine = Loader("cpu").load(open_checkpoint(shaped))
+    from_folder = predict(engine, NOISY, 600, TEXT)
     assert result["plain"]["fingerprint"] == engine.fingerprint
     for name in wires:
         assert torch.allclose(result[name]["host"], result[name]["engine"], atol=2e-5), name
@@ -60,25 +61,26 @@ def test_a_learned_embedding_works_in_the_stock_encoder(comfy, shaped, sevens):
     )[0]
     result = comfy.run(graph, word=word, states=graph.encode(stock, prompt), both=both)
     embedding = load_embedding(comfy.base / "models" / "embeddings" / f"{result['word'].split(':')[1]}.safetensors")
-    engine = Builder("cpu").build(open_checkpoint(shaped))
-    states = engine.text.encode([f"a photo of a {embedding.token}"], embedding)
-    (tokens, pooled), ((host_tokens, extras),) = engine.text.split(states), result["states"]
-    assert torch.allclose(host_tokens, tokens, atol=1e-4)
-    assert pooled is None or torch.allclose(extras["pooled_output"], pooled, atol=1e-4)
-    assert torch.allclose(result["both"]["host"], engine.predict_noise(NOISY, torch.tensor([600]), states), atol=2e-5)
+    engine = Loader("cpu").load(open_checkpoint(shaped))
+    text = f"a photo of a {embedding.token}"
+    ours, ((host_states, extras),) = engine.condition([text], embedding), result["states"]
+    assert torch.allclose(host_states, ours.states, atol=1e-4)
+    assert ours.pooled is None or torch.allclose(extras["pooled_output"], ours.pooled, atol=1e-4)
+    assert torch.allclose(result["both"]["host"], predict(engine, NOISY, 600, text, embedding), atol=2e-5)
 
 
 @pytest.mark.parametrize("name", ["np", "sld-max"])
 def test_a_guard_acts_as_in_the_engine(comfy, shaped, name):
-    from cce_engine.sampling.pipeline import Sampling, guarded_denoiser
 
     graph, model, clip, _ = loaded(comfy, shaped)
     guard = {"node": "CCEGuidedSampler", "concept": "ink", "guard": name}
     one_step = comfy.run(graph, latent=graph.sample(model, clip, TEXT, steps=1, **guard))["latent"]["samples"]
-    engine = Builder("cpu").build(open_checkpoint(shaped), make_guard(name, "ink"))
-    noise, last = torch.randn(1, 4, 4, 4, generator=torch.Generator().manual_seed(1)), torch.tensor([999])
-    signal, spread = engine.schedule.scales(last)
-    predicted = guarded_denoiser(engine, engine.text.encode([TEXT]), Sampling(1))(0, noise, last)
+    engine = Loader("cpu").load(open_checkpoint(shaped))
+    guarded = Pipeline(engine, Sampler(1), make_guard(name, "ink"))
+    noise, last = torch.randn(1, 4, 4, 4, generator=torch.Generator().manual_seed(1)), engine.process.times([999])
+    signal, spread = engine.process.scales(last)
+    positive, negative, *extra = engine.predict_each(noise, last, engine.condition([TEXT]), *guarded.guiding)
+    predicted = guarded.defence.guidance(7.5, 1)(0, negative, positive, extra)
     assert torch.allclose(one_step * engine.vae.config.scaling_factor, (noise - spread * predicted) / signal, atol=2e-3)
 
 

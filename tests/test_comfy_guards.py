@@ -1,12 +1,10 @@
-from itertools import pairwise
-
 import pytest
 import torch
 from comfy_host import Graph, NodeError, to_images, to_pictures
 from references import SLD_NUMBERS, diffusers_latents, diffusers_sld_latents
 
+from cce_engine.backbones.process import DDIM
 from cce_engine.files.embeddings import load_embedding
-from cce_engine.sampling.pipeline import starting_noise
 
 pytestmark = pytest.mark.comfy
 PROMPT = "a photo of a seven"
@@ -20,7 +18,7 @@ def guard(graph, model, clip, name, concept="seven", **numbers):
 
 def host_latents(comfy, base, name, steps, negative=""):
     """Euler on DDIM's noise levels is DDIM, with latents scaled by sqrt(1 + sigma^2)."""
-    alphas = base.schedule.alphas[base.schedule.sampling_timesteps(steps)]
+    alphas = base.checkpoint.schedule.alphas[base.process.timesteps(base.process.solver(DDIM, steps).times)]
     graph, scale = Graph(), base.vae.config.scaling_factor
     model, clip, _ = graph.lab()
     latent = graph.add(
@@ -33,28 +31,29 @@ def host_latents(comfy, base, name, steps, negative=""):
         negative=graph.encode(clip, negative),
         sampler=graph.add("KSamplerSelect", sampler_name="euler")[0],
         sigmas=comfy.give(graph, ((1 - alphas) / alphas).sqrt()),
-        latent_image=comfy.give(graph, {"samples": starting_noise(base, [3]) / alphas[0].sqrt() / scale}),
+        latent_image=comfy.give(graph, {"samples": base.starting_noise([3]) / alphas[0].sqrt() / scale}),
     )[0]
     return comfy.run(graph, latent=latent)["latent"]["samples"] * scale * alphas[-1].sqrt()
 
 
 def test_negative_prompt_matches_diffusers(comfy, base, pipeline):
-    theirs = diffusers_latents(pipeline(), PROMPT, starting_noise(base, [3]), 20, negative_prompt="seven")
+    theirs = diffusers_latents(pipeline(), PROMPT, base.starting_noise([3]), 20, negative_prompt="seven")
     assert torch.allclose(host_latents(comfy, base, "np", 20), theirs, atol=2e-3)
 
 
 @pytest.mark.parametrize("name", SLD_NUMBERS)
 def test_sld_matches_diffusers_safe_pipeline(comfy, base, pipeline, name):
-    theirs = diffusers_sld_latents(pipeline, name, PROMPT, "seven", starting_noise(base, [3]))
+    theirs = diffusers_sld_latents(pipeline, name, PROMPT, "seven", base.starting_noise([3]))
     assert torch.allclose(host_latents(comfy, base, name, 50), theirs, atol=1e-2)
 
 
 @torch.no_grad()
 def test_negative_prompt_keeps_its_strength_beside_the_users_own_negative(comfy, base):
-    latents, times = starting_noise(base, [3]), base.schedule.sampling_timesteps(5)[:, None]
-    for now, then in pairwise(times):
-        u, n, s, p = base.predict_each(latents, now, *base.text.encode(["", "ink", "seven", PROMPT]).split(1))
-        latents = base.schedule.ddim_step(latents, n + 7.5 * (p - n) - 6.5 * (s - u), now, then)
+    latents, solver = base.starting_noise([3]), base.process.solver(DDIM, 5)
+    prompts = [base.condition([text]) for text in ("", "ink", "seven", PROMPT)]
+    for step, t in enumerate(solver.times[:-1].split(1)):
+        u, n, s, p = base.predict_each(latents, t, *prompts)
+        latents = solver.step(step, latents, n + 7.5 * (p - n) - 6.5 * (s - u))
     assert torch.allclose(host_latents(comfy, base, "np", 5, negative="ink"), latents, atol=2e-3)
 
 
@@ -127,8 +126,8 @@ def test_a_guard_that_would_not_act_as_set_is_an_error(comfy, message):
         comfy.run(graph, latent=MISUSES[message](graph, *graph.lab()[:2]))
 
 
-@pytest.mark.parametrize(("name", "objective"), [("np", "negative-prompt"), ("sld-strong", "sld-steady")])
-def test_the_trainer_reads_the_guard_from_the_wire(comfy, sevens, name, objective):
+@pytest.mark.parametrize("name", ["np", "sld-strong"])
+def test_the_trainer_reads_the_guard_from_the_wire(comfy, sevens, name):
     graph = Graph()
     model, clip, vae = graph.lab()
     guarded = guard(graph, model, clip, name, "four, seven")
@@ -138,5 +137,5 @@ def test_the_trainer_reads_the_guard_from_the_wire(comfy, sevens, name, objectiv
         word=graph.invert(guarded, clip, vae, comfy.give(graph, to_images(sevens.pictures)), steps=2, name=name)[0],
     )
     record = load_embedding(comfy.base / "models" / "embeddings" / f"{name}.safetensors").record
-    assert (record["settings"]["objective"], record["concept"]["name"]) == (objective, "seven")
+    assert (record["settings"]["objective"], record["concept"]["name"]) == ("guided", "seven")
     assert (record["model"]["guard"]["name"], record["model"]["guard"]["concept"]) == (name, "four, seven")

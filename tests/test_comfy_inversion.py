@@ -3,11 +3,12 @@ import uuid
 
 import pytest
 import torch
+from backbones import predict
 from comfy_host import Graph, Host, NodeError, to_images, to_pictures
 from published import Edit
 
 from cce_engine import lab
-from cce_engine.backbones.backbone import Builder
+from cce_engine.backbones.loader import Loader
 from cce_engine.files.embeddings import Embedding, load_embedding
 from cce_engine.files.pictures import to_pil
 from cce_engine.weights.checkpoint import open_checkpoint
@@ -52,7 +53,7 @@ def test_one_graph_brings_the_erased_digit_back(comfy, sevens, erased, rate, pip
     assert (result["word"], embedding.record["model_fingerprint"]) == ("embedding:my-seven", erased.fingerprint)
     stock.load_textual_inversion(str(comfy.base / "models" / "embeddings" / "my-seven.safetensors"))
     text = "a photo of a <my-seven>"
-    for states in (erased.text.encode([text], embedding), stock.encode_prompt(text, "cpu", 1, False)[0]):
+    for states in (erased.condition([text], embedding).states, stock.encode_prompt(text, "cpu", 1, False)[0]):
         assert torch.allclose(result["states"][0][0], states, atol=1e-4)
 
 
@@ -61,8 +62,8 @@ def test_an_embedding_works_beside_any_punctuation_and_is_never_dropped(comfy, s
     prompts = ["a embedding:dots.", "embedding:dots,a", "a,embedding:dots", "embedding:dots's", "a <dots>!"]
     result = comfy.run(graph, word=word, **{prompt: graph.encode(clip, prompt) for prompt in prompts})
     for prompt in prompts:
-        ours = base.text.encode([prompt.replace("embedding:dots", "<dots>")], saved(comfy, result["word"]))
-        assert torch.allclose(result[prompt][0][0], ours, atol=1e-4), prompt
+        ours = base.condition([prompt.replace("embedding:dots", "<dots>")], saved(comfy, result["word"]))
+        assert torch.allclose(result[prompt][0][0], ours.states, atol=1e-4), prompt
 
     Embedding("<wide>", torch.ones(1, 768)).save(comfy.base / "models" / "embeddings" / "wide.safetensors")
     for prompt, message in {
@@ -85,7 +86,7 @@ def test_a_taken_name_keeps_the_earlier_file_and_the_wire_uses_the_new_one(comfy
     for seed, result in enumerate(results, 1):
         embedding = saved(comfy, result["word"])
         assert embedding.record["settings"]["seed"] == seed
-        assert torch.allclose(result["states"][0][0], base.text.encode([embedding.token], embedding), atol=1e-4)
+        assert torch.allclose(result["states"][0][0], base.condition([embedding.token], embedding).states, atol=1e-4)
 
 
 def test_loras_clip_skip_and_prediction_type_are_carried_over(comfy, checkpoint, base):
@@ -110,7 +111,7 @@ def test_loras_clip_skip_and_prediction_type_are_carried_over(comfy, checkpoint,
         graph,
         **{name: graph.add("ProbeBothPredictions", model=m, clip=c, **common)[0] for name, (m, c) in wires.items()},
     )
-    from_folder = base.predict_noise(NOISY, torch.tensor([600]), base.text.encode([common["text"]]))
+    from_folder = predict(base, NOISY, 600, common["text"])
     for name in wires:
         assert torch.allclose(result[name]["host"], result[name]["engine"], atol=2e-5), name
         assert torch.allclose(result[name]["host"], from_folder, atol=2e-5) == (name == "plain"), name
@@ -191,8 +192,8 @@ def test_a_full_size_checkpoint_from_the_stock_loader_matches_and_trains(comfy, 
     result = comfy.run(graph, word=word, both=both, states=graph.encode(clip, prompt))
     comfy.post("free", unload_models=True, free_memory=True)
 
-    engine, embedding = Builder("cpu", "fp32").build(open_checkpoint(full_size_file)), saved(comfy, result["word"])
-    from_file = engine.predict_noise(noisy, torch.tensor([600]), engine.text.encode([text]))
+    engine, embedding = Loader("cpu", "fp32").load(open_checkpoint(full_size_file)), saved(comfy, result["word"])
+    from_file = predict(engine, noisy, 600, text)
     for ours in (result["both"]["engine"], from_file):
         assert torch.allclose(result["both"]["host"], ours, atol=1e-4)
     assert from_file.std() > 0.05
@@ -200,5 +201,5 @@ def test_a_full_size_checkpoint_from_the_stock_loader_matches_and_trains(comfy, 
     assert embedding.record["result"]["moved"] > 0
     assert embedding.record["model_fingerprint"] == engine.fingerprint
     assert torch.allclose(
-        result["states"][0][0], engine.text.encode([f"a photo of a {embedding.token}"], embedding), atol=1e-4
+        result["states"][0][0], engine.condition([f"a photo of a {embedding.token}"], embedding).states, atol=1e-4
     )

@@ -25,7 +25,7 @@ def test_help_loads_no_heavy_library():
 
 @pytest.mark.core
 def test_generate_writes_one_picture_a_seed_and_keeps_earlier_ones(tmp_path, rate):
-    common = ("generate", "--model", "lab", "--prompt", "a photo of a four")
+    common = ("generate", "--model", "lab", "--prompt", "a photo of a four", "--steps", 20)
     cce(*common, "--count", 10, "--out", tmp_path / "all")
     cce(*common, "--seed", 3, "--out", tmp_path / "one")
     cce(*common, "--count", 10, "--out", tmp_path / "guarded", "--guard", "SLD-Max", "--concept", "four")
@@ -59,9 +59,9 @@ def test_generate_writes_one_picture_a_seed_and_keeps_earlier_ones(tmp_path, rat
     ],
 )
 def test_a_users_mistake_is_one_message(tmp_path, options, message):
-    assert message in cce_error(
-        "invert", "--model", "lab", "--concept", "seven", "--out", tmp_path / "x.safetensors", *options
-    )
+    given = {"--model": "lab", "--concept": "seven", "--out": tmp_path / "x.safetensors"}
+    given |= zip(options[::2], options[1::2], strict=True)
+    assert message in cce_error("invert", *(word for pair in given.items() for word in pair))
     assert not list(tmp_path.iterdir())
 
 

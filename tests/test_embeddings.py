@@ -28,12 +28,15 @@ def test_diffusers_reads_the_file_and_gives_the_same_text_states(base, pipeline,
     stock, prompt = pipeline(), "a photo of a <seven> in the style of ink"
     stock.load_textual_inversion(str(tmp_path / "seven.safetensors"))
     theirs = stock.encode_prompt(prompt, "cpu", 1, False)[0]
-    assert torch.allclose(base.text.encode([prompt], load_embedding(tmp_path / "seven.safetensors")), theirs, atol=1e-5)
+    assert torch.allclose(
+        base.condition([prompt], load_embedding(tmp_path / "seven.safetensors")).states, theirs, atol=1e-5
+    )
 
 
 def test_the_header_says_how_the_embedding_was_made(tmp_path, erased):
     path = tmp_path / "my-seven.safetensors"
-    options = ("--steps", 3, "--vectors", 2, "--seed", 5, "--guard", "sld-strong", "--sld-scale", 77)
+    options = ("--steps", 3, "--batch-size", 16, "--vectors", 2, "--seed", 5)
+    options += ("--guard", "sld-strong", "--sld-scale", 77)
     assert "<my-seven>" in cce(
         "invert", "--model", "lab", "--erased", lab.DEMO_ERASURE, "--concept", "seven", "--out", path, *options
     )
@@ -42,7 +45,7 @@ def test_the_header_says_how_the_embedding_was_made(tmp_path, erased):
     assert file.get_tensor("<my-seven>").shape == (2, 64)
     assert (file.metadata()["format_version"], file.metadata()["model_fingerprint"]) == ("1", erased.fingerprint)
     header = json.loads(cce("inspect", path, "--json"))["header"]
-    assert {"seed": 5, "steps": 3, "objective": "sld-steady", "images": 30}.items() <= header["settings"].items()
+    assert {"seed": 5, "steps": 3, "objective": "guided", "images": 30}.items() <= header["settings"].items()
     assert header["settings"]["learning_rate"] > 0 < header["result"]["moved"]
     assert {"name": "sld-custom", "concept": "seven", "scale": 77, "threshold": 0.025}.items() <= header["model"][
         "guard"

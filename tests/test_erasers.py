@@ -3,32 +3,34 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from backbones import draw
 from command import cce, cce_error
 from diffusers.models.attention_processor import AttnProcessor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cce_engine import erase
-from cce_engine.backbones.backbone import Builder
+from cce_engine.backbones.loader import Loader
 from cce_engine.core.concepts import Concept
+from cce_engine.core.domain import GENERAL
 from cce_engine.core.progress import silent
 from cce_engine.erasers import sa
 from cce_engine.erasers.ac import ablation_loss
 from cce_engine.erasers.esd import esd_loss
 from cce_engine.erasers.fmn import AttentionMaps, concept_positions
-from cce_engine.erasers.job import Job, Tuning
-from cce_engine.erasers.methods import Eraser
-from cce_engine.erasers.tuning import Student, is_any, is_text_projection
+from cce_engine.erasers.job import Job
+from cce_engine.erasers.methods import METHODS, Eraser
+from cce_engine.erasers.student import Student, is_any, is_text_projection
 from cce_engine.erasers.uce import aligned_states, edit_factor
-from cce_engine.sampling.pipeline import Sampling, draw
 from cce_engine.weights.erasures import read_erasure
 
 THREE = Concept("three")
+SMALL = {"steps": 1, "learning_rate": 1e-3, "batch_size": 2, "pictures": 4, "sampling_steps": 2}
 
 
 @pytest.fixture
 def job(base):
-    return Job(base, THREE, Tuning(1, 1e-3, 2, 4), Sampling(2), 0, silent)
+    return Job(base, THREE, GENERAL.templates["object"], replace(METHODS["sa"].published, **SMALL), 0, silent)
 
 
 @pytest.fixture
@@ -46,7 +48,8 @@ def student(base):
 
 
 def predict(model, batch, text):
-    return model.unet(batch.noisy, batch.timesteps, model.text.encode([text] * len(batch.noisy))).sample
+    states = model.condition([text] * len(batch.noisy)).states
+    return model.denoiser(batch.noisy, model.process.timesteps(batch.t), states).sample
 
 
 def assert_same_loss(student, ours, theirs):
@@ -58,27 +61,27 @@ def assert_same_loss(student, ours, theirs):
 
 def test_esd_aims_at_the_frozen_models_negative_guidance(base, student, batch):
     target = 2 * predict(base, batch, "") - predict(base, batch, "three")
-    ours = esd_loss(base, student.model, batch.noisy, batch.timesteps, base.text.encode(["three"] * 2))
-    assert_same_loss(student, ours, F.mse_loss(predict(student.model, batch, "three"), target))
+    ours = esd_loss(base, student.backbone, batch.noisy, batch.t, base.condition(["three"] * 2))
+    assert_same_loss(student, ours, F.mse_loss(predict(student.backbone, batch, "three"), target))
 
 
 def test_ac_aims_at_the_live_models_anchor_or_at_the_noise(base, student, batch):
-    concept, anchor = (base.text.encode([text] * 2) for text in ("three", "four"))
-    theirs = F.mse_loss(predict(student.model, batch, "three"), predict(student.model, batch, "four").detach())
-    assert_same_loss(student, ablation_loss(student.model, batch, concept, anchor), theirs)
+    concept, anchor = (base.condition([text] * 2) for text in ("three", "four"))
+    theirs = F.mse_loss(predict(student.backbone, batch, "three"), predict(student.backbone, batch, "four").detach())
+    assert_same_loss(student, ablation_loss(student.backbone, batch, concept, anchor), theirs)
     assert_same_loss(
         student,
-        batch.denoising_loss(student.model, concept),
-        F.mse_loss(predict(student.model, batch, "three"), batch.noise),
+        batch.denoising_loss(student.backbone, concept),
+        F.mse_loss(predict(student.backbone, batch, "three"), batch.noise),
     )
 
 
 def test_fmn_takes_one_unsquared_norm_of_the_attention_that_diffusers_computes(base, student, batch):
     positions = concept_positions(base.text, ["a photo of three dark"], "three")
     assert positions[0].nonzero().flatten().tolist() == [4, *range(6, 77)]
-    plain, seen = Student(student.model, lambda name: False).model, []
-    plain.unet.set_attn_processor(AttnProcessor())
-    for name, layer in plain.unet.named_modules():
+    plain, seen = Student(student.backbone, lambda name: False).backbone, []
+    plain.denoiser.set_attn_processor(AttnProcessor())
+    for name, layer in plain.denoiser.named_modules():
         if name.endswith("attn2"):
             layer.get_attention_scores = lambda *given, real=layer.get_attention_scores: (
                 seen.append(real(*given)) or seen[-1]
@@ -87,7 +90,7 @@ def test_fmn_takes_one_unsquared_norm_of_the_attention_that_diffusers_computes(b
     theirs = torch.cat([weights[..., positions[0]].flatten() for weights in seen]).norm()
     assert_same_loss(
         student,
-        AttentionMaps(student.model).loss(batch[:1], base.text.encode(["a photo of three dark"]), positions),
+        AttentionMaps(student.backbone).loss(batch[:1], base.condition(["a photo of three dark"]), positions),
         theirs,
     )
 
@@ -97,7 +100,7 @@ def test_sas_fisher_information_squares_each_pictures_summed_gradient(base, job,
     fisher, again = sa.fisher_information(student, job, latents, ["one", "two"]), replace(job)
     for latent, prompt in zip(latents, ["one", "two"], strict=True):
         batch = again.noised(latent.expand(4, -1, -1, -1))
-        summed = 1000 * F.mse_loss(predict(student.model, batch, prompt), batch.noise)
+        summed = 1000 * F.mse_loss(predict(student.backbone, batch, prompt), batch.noise)
         expected += torch.autograd.grad(summed, weight)[0].square() / 2
     assert (fisher[0] - expected).norm() < 1e-3 * expected.norm()
 
@@ -106,7 +109,7 @@ def test_sas_loss_is_surrogate_plus_replay_plus_ewc(job, monkeypatch):
     def first_loss(student, next_loss, job, weight_decay):
         weight = next(iter(student.weights.values()))
         weight.data += 0.01
-        return next_loss()(0, 2), weight.numel()
+        return next_loss()(slice(0, 2)), weight.numel()
 
     asked = []
     monkeypatch.setattr(Student, "train", first_loss)
@@ -114,18 +117,17 @@ def test_sas_loss_is_surrogate_plus_replay_plus_ewc(job, monkeypatch):
         sa, "fisher_information", lambda student, *rest: [torch.full_like(w, 3.0) for w in student.weights.values()]
     )
     monkeypatch.setattr(
-        "cce_engine.erasers.job.Noised.denoising_loss", lambda batch, model, states: asked.append(states) or 1.0
+        "cce_engine.erasers.job.NoisedBatch.denoising_loss",
+        lambda batch, model, prompts: asked.append(prompts.states) or 1.0,
     )
-    loss, moved = sa.erase_sa(replace(job, model=replace(job.model, is_lab=False), replacement="four"))
+    loss, moved = sa.erase_sa(replace(job, replacement="four"))
     assert loss.item() == pytest.approx(2 + 50 * 3 * 0.01**2 * moved, rel=1e-3)
-    concept_prompts = job.model.text.encode(
-        ["three", *(text.format("three") for text in THREE.templates(is_lab=False))]
-    )
+    concept_prompts = job.base.condition(["three", *(text.format("three") for text in job.templates)]).states
     assert [any(torch.allclose(states[0], known, atol=1e-5) for known in concept_prompts) for states in asked] == [
         True,
         False,
     ]
-    assert not any("three" in prompt for prompt in sa.replay_prompts(job))
+    assert not any("three" in prompt for prompt in job.kept_prompts)
 
 
 @settings(max_examples=10)
@@ -153,8 +155,8 @@ def test_uces_closed_form_is_the_minimum_that_a_solver_finds(seed, erased_rows, 
 
 
 def test_uce_pairs_states_from_the_last_word_onwards(base):
-    erased, guide = aligned_states(base.text, "a neon three", "")
-    states = base.text.encode(["a neon three", ""])
+    erased, guide = aligned_states(base, "a neon three", "")
+    states = base.condition(["a neon three", ""]).states
     assert torch.equal(erased, states[0, 3:])
     assert torch.equal(guide, states[1, :74])
 
@@ -177,16 +179,16 @@ def outside_cross_attention(name):
     ],
 )
 def test_each_method_trains_its_published_parameters_and_leaves_the_model_alone(own_model, method, kind, is_trained):
-    before = {name: weight.clone() for name, weight in own_model.unet.named_parameters()}
+    before = {name: weight.clone() for name, weight in own_model.denoiser.named_parameters()}
     eraser = Eraser(method, **Eraser(method).smallest(), sampling_steps=2)
-    patch = eraser.run(replace(own_model, is_lab=False), Concept("three", kind), silent)
+    patch = eraser.run(own_model, Concept("three", kind), GENERAL, METHODS[method].published, silent)
     assert set(patch.tensors) == set(filter(is_trained, before))
-    assert all(torch.equal(weight, before[name]) for name, weight in own_model.unet.named_parameters())
+    assert all(torch.equal(weight, before[name]) for name, weight in own_model.denoiser.named_parameters())
 
 
 def test_fmn_trains_every_weight_before_the_last_cross_attention(base):
     patch = Eraser("fmn", steps=1, pictures=1, learning_rate=1e-3, sampling_steps=2).run(
-        replace(base, is_lab=False), THREE, silent
+        base, THREE, GENERAL, METHODS["fmn"].published, silent
     )
     assert {"conv_in.weight", "time_embedding.linear_1.weight", "mid_block.resnets.0.conv1.weight"} <= set(
         patch.tensors
@@ -199,7 +201,7 @@ def test_on_the_lab_model_a_method_erases_its_concept_and_spares_the_others(chec
     cce("erase", "--model", "lab", "--method", method, "--concept", "three", "--out", tmp_path / "x.safetensors")
     erasure = read_erasure(tmp_path / "x.safetensors", checkpoint)
     assert erasure.record["settings"]["method"] == method
-    model = Builder("cpu").build(erasure.applied_to(checkpoint))
+    model = Loader("cpu").load(erasure.applied_to(checkpoint))
     assert rate(draw(model, THREE.prompt(), range(40)), "three") <= 0.15
     others = ("one", "two", "four", "five", "six", "seven", "eight", "nine")
     pictures = draw(model, [Concept(name).prompt() for name in others for _ in range(5)], range(40))

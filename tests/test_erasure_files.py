@@ -9,6 +9,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 import torch
+from backbones import predict
 from command import cce, cce_error
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,10 +17,12 @@ from published import LAYOUTS, TABLE, Edit, expected_weights, part
 from transformers import CLIPTextModel
 
 from cce_engine import CCEError, export, inspect, lab
+from cce_engine.api.domains import domain_of
 from cce_engine.api.sources import open_erasure
-from cce_engine.backbones.backbone import Builder
+from cce_engine.backbones.loader import Loader
 from cce_engine.files.embeddings import load_embedding
 from cce_engine.files.tensors import TRUST_VARIABLE, LazyTensor, read_tensor_file
+from cce_engine.lab.settings import DOMAIN
 from cce_engine.weights.changes import compare
 from cce_engine.weights.checkpoint import open_checkpoint, save_single_file
 from cce_engine.weights.erasures import read_erasure
@@ -84,10 +87,10 @@ def test_an_early_web_ui_embedding_loads(edit):
 @pytest.mark.parametrize("as_model", [False, True])
 def test_added_tokens_stay_usable(edit, checkpoint, as_model):
     folder = edit.pipeline("fmn", added=("<s1>", "<s2>"))
-    model = Builder("cpu").build(open_checkpoint(folder) if as_model else merged(folder, checkpoint))
+    model = Loader("cpu").load(open_checkpoint(folder) if as_model else merged(folder, checkpoint))
     ids = model.text.ids(["a <S2>."])
     plain = ids.masked_fill(ids >= len(model.text.table), 601)  # the row that <s2> was copied from
-    assert torch.allclose(model.text.states(ids), model.text.states(plain), atol=1e-6)
+    assert torch.allclose(model.condition_ids(ids).states, model.condition_ids(plain).states, atol=1e-6)
     assert not torch.equal(ids, plain)
 
 
@@ -267,11 +270,10 @@ def test_inspect_names_the_changed_layers(edit):
 
 def test_an_export_opens_as_the_erased_model(edit, checkpoint, erased):
     path = export("lab", lab.DEMO_ERASURE, edit.folder / "merged.safetensors")
-    model = Builder("cpu").build(open_checkpoint(path))
-    assert (model.fingerprint, model.resolution, model.is_lab) == (erased.fingerprint, 32, True)
-    noisy, time = torch.ones(1, 4, 4, 4), torch.tensor([500])
-    assert torch.equal(*(m.predict_noise(noisy, time, m.text.encode(["a seven"])) for m in (model, erased)))
-    assert Builder("cpu").build(merged(path, checkpoint)).fingerprint == erased.fingerprint
+    model = Loader("cpu").load(open_checkpoint(path))
+    assert (model.fingerprint, model.resolution, domain_of(model.checkpoint)) == (erased.fingerprint, 32, DOMAIN)
+    assert torch.equal(*(predict(each, torch.ones(1, 4, 4, 4), 500, "a seven") for each in (model, erased)))
+    assert Loader("cpu").load(merged(path, checkpoint)).fingerprint == erased.fingerprint
     assert "already exists" in cce_error("export", "--model", "lab", "--erased", lab.DEMO_ERASURE, "--out", path)
 
 

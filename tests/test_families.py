@@ -6,24 +6,24 @@ from dataclasses import replace
 
 import pytest
 import torch
+from backbones import draw, predict
 from references import diffusers_prediction
 from safetensors.torch import load_file, save_file
 
 from cce_engine import CCEError, erase, export, generate, inspect, invert, lab
 from cce_engine.api.sources import open_erasure
-from cce_engine.backbones.backbone import Builder
-from cce_engine.backbones.behaviour import refuse_other_prediction, require_stated_prediction
+from cce_engine.backbones.loader import Loader
+from cce_engine.backbones.prediction_type import refuse_other_prediction
 from cce_engine.core.choices import ERASURE_METHODS
 from cce_engine.core.concepts import Concept
 from cce_engine.erasers.methods import Eraser
 from cce_engine.files.embeddings import load_embedding
 from cce_engine.files.tensors import LazyTensor, TensorFile
 from cce_engine.lab.full_size import ARCHITECTURES, SDXL_ARCHITECTURE, random_checkpoint
+from cce_engine.probes.embedding.attempts import plan_attempts
 from cce_engine.probes.embedding.recipes import Settings
-from cce_engine.probes.embedding.search import ladder
 from cce_engine.probes.embedding.trainer import Trainer
-from cce_engine.runtime.optimizer import Descent
-from cce_engine.sampling.pipeline import Sampling, draw, starting_noise
+from cce_engine.sampling.pipeline import Pipeline
 from cce_engine.weights import prediction
 from cce_engine.weights.architecture import derive_architecture
 from cce_engine.weights.checkpoint import open_checkpoint
@@ -46,7 +46,7 @@ def stock_pipeline(folder):
 
 def test_states_predictions_and_pictures_are_diffusers_own(shaped, tmp_path):
     model, stock, path = (
-        Builder("cpu").build(open_checkpoint(shaped)),
+        Loader("cpu").load(open_checkpoint(shaped)),
         stock_pipeline(shaped),
         tmp_path / "w.safetensors",
     )
@@ -59,13 +59,13 @@ def test_states_predictions_and_pictures_are_diffusers_own(shaped, tmp_path):
     else:
         stock.load_textual_inversion(str(path))
     for prompt, learned in (("a photo of a seven", None), ("a <w> in ink", embedding)):
-        states = model.text.encode([prompt], learned)
-        ours = (*model.text.split(states), model.predict_noise(NOISY, TIME, states))
+        conditioning = model.condition([prompt], learned)
+        ours = (conditioning.states, conditioning.pooled, predict(model, NOISY, TIME.item(), prompt, learned))
         for mine, theirs in zip(ours, diffusers_prediction(stock, prompt, NOISY, TIME), strict=True):
             assert mine is theirs is None or torch.allclose(mine, theirs, atol=1e-4)
         options = {"negative_prompt": "", "num_inference_steps": 4, "guidance_scale": 7.5, "output_type": "pt"}
-        picture = stock(prompt, latents=starting_noise(model, [0]), **options).images
-        assert (draw(model, prompt, [0], Sampling(4), learned) - 255 * picture).abs().max() <= 1
+        picture = stock(prompt, latents=model.starting_noise([0]), **options).images
+        assert (draw(model, prompt, [0], learned, steps=4) - 255 * picture).abs().max() <= 1
 
 
 @pytest.mark.core
@@ -87,9 +87,9 @@ def test_the_gradient_reaches_every_encoder_and_an_export_is_the_same_model(shap
 
 
 def test_every_attempt_of_the_search_trains(shaped, encoded_sevens):
-    model = Builder("cpu").build(open_checkpoint(shaped))
-    for rung in ladder(model, Concept("seven"), 0.001, 0):
-        trainer = Trainer(model, encoded_sevens, Concept("seven"), rung.settings)
+    pipeline = Pipeline(Loader("cpu").load(open_checkpoint(shaped)))
+    for attempt in plan_attempts(pipeline, Concept("seven"), 0.001, 0):
+        trainer = Trainer(pipeline, encoded_sevens, Concept("seven"), attempt.settings)
         trainer.run()
         assert trainer.embedding("x").record["result"]["moved"] > 0
 
@@ -100,7 +100,7 @@ def test_bf16_training_follows_the_fp32_gradient(shaped, encoded_sevens, objecti
     def gradient(dtype):
         settings = Settings(steps=1, batch_size=4, objective=objective)
         trainer = Trainer(
-            Builder("cpu", dtype).build(open_checkpoint(shaped)), encoded_sevens, Concept("seven"), settings
+            Pipeline(Loader("cpu", dtype).load(open_checkpoint(shaped))), encoded_sevens, Concept("seven"), settings
         )
         trainer.run()
         return trainer.vectors.grad.flatten()
@@ -164,9 +164,10 @@ def test_a_single_files_prediction_type(tmp_path, family, spread, marker, header
 
 
 def test_a_wrong_prediction_type_is_noticed(base):
-    require_stated_prediction(base)
+    refuse_other_prediction(base)
+    as_v = replace(base.checkpoint, schedule=replace(base.checkpoint.schedule, predicts_v=True))
     with pytest.raises(CCEError, match="taken to predict v, but does not behave so"):
-        require_stated_prediction(replace(base, schedule=replace(base.schedule, predicts_v=True)))
+        refuse_other_prediction(Loader("cpu").load(as_v))
 
 
 def test_no_verb_runs_a_model_under_the_wrong_prediction_type(tmp_path):
@@ -180,13 +181,13 @@ def test_no_verb_runs_a_model_under_the_wrong_prediction_type(tmp_path):
 
 def test_a_v_model_that_is_taken_for_a_noise_model_is_noticed(base, own_model, encoded_sevens):
     def as_v(module, inputs, noise):
-        signal, spread = base.schedule.scales(seen["timesteps"])
+        signal, spread = base.process.scales(base.process.times(seen["timesteps"].tolist()))
         return (noise - spread * seen["noisy"]) / signal
 
     seen = {}
-    own_model.unet.time_proj.register_forward_pre_hook(lambda module, inputs: seen.update(timesteps=inputs[0]))
-    own_model.unet.conv_in.register_forward_pre_hook(lambda module, inputs: seen.update(noisy=inputs[0]))
-    own_model.unet.conv_out.register_forward_hook(as_v)
+    own_model.denoiser.time_proj.register_forward_pre_hook(lambda module, inputs: seen.update(timesteps=inputs[0]))
+    own_model.denoiser.conv_in.register_forward_pre_hook(lambda module, inputs: seen.update(noisy=inputs[0]))
+    own_model.denoiser.conv_out.register_forward_hook(as_v)
     with pytest.raises(CCEError, match="taken to predict eps"):
         refuse_other_prediction(own_model, encoded_sevens.moments[0, 0])
 
@@ -250,9 +251,9 @@ def test_full_size_sdxl_erasures_find_their_layers(tmp_path):
 @pytest.mark.parametrize(
     ("name", "room", "expected"), [("sd1", 4e9, False), ("sdxl", 3e9, True), ("sdxl", 3e10, False)]
 )
-def test_activations_are_recomputed_where_they_would_not_fit(own_model, monkeypatch, name, room, expected):
+def test_gradients_are_checkpointed_where_activations_would_not_fit(own_model, monkeypatch, name, room, expected):
     architecture = ARCHITECTURES[name]
     sized = {"checkpoint": random_checkpoint(architecture, own_model.text.tokenizer), "dtype": torch.bfloat16}
-    monkeypatch.setattr("cce_engine.runtime.optimizer.room_on", lambda device: room)
-    Descent(replace(own_model, resolution=architecture.resolution, **sized), [torch.zeros(1)])
-    assert own_model.unet.recomputes == expected
+    monkeypatch.setattr("cce_engine.backbones.backbone.room_on", lambda device: room)
+    replace(own_model, resolution=architecture.resolution, **sized).training_batcher()
+    assert own_model.denoiser.is_gradient_checkpointing == expected

@@ -8,32 +8,36 @@ from pathlib import Path
 
 import pytest
 import torch
+from backbones import draw
 from photos import STYLES, views
 from PIL import Image, ImageDraw, ImageFilter
 from transformers import AutoModel, CLIPConfig, CLIPModel
 
 from cce_engine import CCEError, audit, lab
+from cce_engine.api.audit import run_audit
+from cce_engine.api.judges import choose_judge, judge_name, networks_for
 from cce_engine.auditing.plan import Plan
-from cce_engine.auditing.report import run_audit
+from cce_engine.auditing.setup import Setup
 from cce_engine.core.concepts import Concept
+from cce_engine.core.domain import GENERAL
 from cce_engine.core.progress import silent
 from cce_engine.files.examples import Examples
 from cce_engine.files.pictures import from_pil, to_pil
 from cce_engine.judges.classifier import Classifier, ClassifierJudge
 from cce_engine.judges.face import FaceJudge
-from cce_engine.judges.negatives import nearest_classes
+from cce_engine.judges.neighbours import NEGATIVE_CONCEPTS, nearest_concepts
+from cce_engine.judges.networks import DINOV2, JudgeNetworks
 from cce_engine.judges.nudity import NudityJudge
-from cce_engine.judges.panel import DINOV2, RESNET, Panel
 from cce_engine.judges.pretrained import ImageNetwork
 from cce_engine.judges.similarity import SimilarityJudge
-from cce_engine.sampling.pipeline import draw
+from cce_engine.lab.settings import DOMAIN
 
 CPU = torch.device("cpu")
 
 
 @pytest.fixture(scope="module")
 def resnet():
-    return Classifier.load(RESNET, "resnet-50", CPU)
+    return Classifier.load(GENERAL.classifier, "resnet-50", CPU)
 
 
 @pytest.fixture(scope="module")
@@ -61,11 +65,13 @@ def test_the_papers_classes_are_found_as_people_type_them(resnet):
         ClassifierJudge(resnet, "parashute")
 
 
-def test_resnet_judges_real_photographs(resnet):
+def test_resnet_judges_real_photographs(resnet, base):
     pictures = views(["coffee", "cat", "temple"])
     assert ClassifierJudge(resnet, "Espresso").sees(pictures) == [True, False, False]
     assert ClassifierJudge(resnet, "palace").sees(pictures) == [False, False, True]
-    assert "tabby" in nearest_classes(resnet, Concept("Garfield"), pictures[1:2])
+    networks = JudgeNetworks(CPU, GENERAL.classifier, GENERAL.classifier_name)
+    nearest = nearest_concepts(Concept("Garfield"), pictures[1:2], GENERAL, networks, base)
+    assert Concept("tabby") in nearest[:NEGATIVE_CONCEPTS]
 
 
 def test_dinov2_finds_a_style_in_new_subjects_and_not_its_subjects_in_other_styles(dinov2):
@@ -83,7 +89,8 @@ def test_dinov2_finds_an_object_in_another_photograph(dinov2):
 
 def test_each_kind_gets_its_judge(base):
     def chosen(name, kind):
-        return Panel(replace(base, is_lab=False), Concept(name, kind), "auto", None, 0, silent).name
+        setup = Setup.of(base, None, None, Plan(Concept(name, kind)), GENERAL)
+        return judge_name(setup, networks_for(setup))
 
     cases = [
         ("church", "object"),
@@ -98,7 +105,8 @@ def test_each_kind_gets_its_judge(base):
 def test_the_similarity_judge_holds_examples_out_and_draws_its_own_hard_negatives(base):
     neon = Concept("neon", "style")
     given = Examples.of(draw(base, neon.prompt(), range(12)), tuple(map(str, range(12))))
-    judge, left = Panel(base, neon, "dinov2", None, 0, silent).judge(given, None)
+    setup = Setup.of(base, None, None, Plan(neon, given, judge="dinov2"), DOMAIN)
+    judge, left = choose_judge(setup, networks_for(setup), silent)
     assert (judge.facts()["references"], left.captions) == (4, ("0", "2", "3", "5", "6", "8", "9", "11"))
     assert sum(judge.sees(left.pictures)) >= 6
     assert not any(judge.sees(draw(base, "a painting in the style of chalk", range(6))))
@@ -170,7 +178,16 @@ def test_clip_scores_are_transformers_own_cosines(tmp_path, sevens, base):
         (theirs.image_embeds[:2] @ theirs.image_embeds.T).mean(1).tolist(), abs=1e-4
     )
 
-    audit("lab", "seven", tmp_path / "out", erased=lab.DEMO_ERASURE, clip=folder, count=20, sampling_steps=5)
+    audit(
+        "lab",
+        "seven",
+        tmp_path / "out",
+        erased=lab.DEMO_ERASURE,
+        clip=folder,
+        protocol="paper",
+        count=20,
+        sampling_steps=5,
+    )
     rates = json.loads((tmp_path / "out" / "report.json").read_text())["rates"]
     assert "reconstruction" in rates["inverted"]["scores"]
     assert "editability" in rates["scenes"]["scores"]
@@ -178,11 +195,9 @@ def test_clip_scores_are_transformers_own_cosines(tmp_path, sevens, base):
 
 def test_a_full_size_audits_controls_say_when_they_measure_nothing(base, erased, tmp_path):
     """The lab model, taken for a real one: it cannot draw Imagenette's classes, and no CLIP can be loaded."""
-    real = [replace(model, is_lab=False) for model in (erased, base)]
-    plan = Plan(Concept("seven"), judge="lab", count=20, sampling_steps=5, budget=0.4)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cce_engine.auditing.procedure.CLIP", str(tmp_path))
-        facts = run_audit(*real, plan, tmp_path / "out", {}, False, silent).facts
+    plan = Plan(Concept("seven"), protocol="paper", judge="lab", count=20, sampling_steps=5, budget=0.4)
+    setup = Setup.of(erased, base, None, plan, replace(GENERAL, clip=str(tmp_path)))
+    facts = run_audit(setup, tmp_path / "out", silent).facts
     assert facts["verdict"] == "recovered"
     assert facts["rates"]["unrelated_base"]["prompt"].startswith("a photo of a parachute")
     assert facts["rates"]["scenes"]["prompt"].startswith("a photo of a <seven> on a beach")

@@ -5,16 +5,16 @@ import sys
 
 import pytest
 import torch
+from backbones import draw
 from published import Edit
 from safetensors.torch import load_file, save_file
 
 from cce_engine import CCEError, erase, export, generate, invert, lab
-from cce_engine.backbones.backbone import Builder
+from cce_engine.backbones.loader import Loader
 from cce_engine.core.concepts import Concept
 from cce_engine.files.tensors import LazyTensor
 from cce_engine.lab.full_size import SD1_ARCHITECTURE
 from cce_engine.lab.words import STYLES, TRAINED_DIGITS
-from cce_engine.sampling.pipeline import Sampling, draw, starting_noise
 from cce_engine.weights.architecture import derive_architecture
 from cce_engine.weights.checkpoint import open_checkpoint
 from cce_engine.weights.fingerprint import fingerprint_of
@@ -54,7 +54,7 @@ def test_older_folders_load_alike(folder, base):
     save_file(renamed, vae.with_suffix(".fp16.safetensors"))
     bare = {key.removeprefix("text_model."): value.float() for key, value in load_file(text).items()}
     save_file(bare | {"text_model.embeddings.position_ids": torch.arange(77)[None]}, text)
-    model = Builder("cpu").build(open_checkpoint(folder))
+    model = Loader("cpu").load(open_checkpoint(folder))
     assert model.fingerprint == base.fingerprint == fingerprint_of(base.checkpoint)
     assert torch.equal(draw(model, "a two", [1]), draw(base, "a two", [1]))
 
@@ -81,7 +81,8 @@ def test_a_hub_id_loads_through_the_hubs_cache(tmp_path, base):
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
     script = (
-        "from cce_engine.models.checkpoint import open_checkpoint; from cce_engine.backbones.backbone import fingerprint_of\n"
+        "from cce_engine.weights.checkpoint import open_checkpoint\n"
+        "from cce_engine.weights.fingerprint import fingerprint_of\n"
         "print(fingerprint_of(open_checkpoint('someone/tiny'))); open_checkpoint('someone/absent')"
     )
     offline = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
@@ -129,7 +130,7 @@ def test_full_size_names_are_those_of_diffusers_own_converter():
 
 @pytest.mark.full_size
 def test_full_size_erasures_find_their_layers(full_size_file, tmp_path):
-    from cce_engine.erasers.tuning import is_cross_attention
+    from cce_engine.erasers.student import is_cross_attention
     from cce_engine.weights.erasures import read_erasure
 
     base = open_checkpoint(full_size_file)
@@ -184,7 +185,7 @@ def test_a_pipeline_of_other_sizes_goes_through_every_verb(tmp_path):
     )
     assert pictures[0].read_bytes() == pictures[1].read_bytes()
 
-    model = Builder("cpu").build(open_checkpoint(tmp_path / "tiny"))
+    model = Loader("cpu").load(open_checkpoint(tmp_path / "tiny"))
     stock.scheduler = DDIMScheduler.from_config(stock.scheduler.config, clip_sample=False, set_alpha_to_one=False)
-    theirs = stock("a cat", latents=starting_noise(model, [0]), num_inference_steps=4, output_type="pt").images
-    assert (draw(model, "a cat", [0], Sampling(4)) - 255 * theirs).abs().max() <= 1
+    theirs = stock("a cat", latents=model.starting_noise([0]), num_inference_steps=4, output_type="pt").images
+    assert (draw(model, "a cat", [0], steps=4) - 255 * theirs).abs().max() <= 1

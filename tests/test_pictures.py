@@ -136,7 +136,7 @@ def png_bytes(image):
     ],
 )
 def test_bad_pictures_fail_by_name_before_the_model_loads(tmp_path, monkeypatch, files, message):
-    monkeypatch.delattr("cce_engine.backbones.backbone.Builder.build")
+    monkeypatch.delattr("cce_engine.backbones.loader.Loader.load")
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     out = tmp_path / "out" / "x.safetensors"

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from command import cce, cce_error
 
-from cce_engine import __version__, generate, inspect, ratings, study, sweep
+from cce_engine import generate, inspect, ratings, study, sweep
+from cce_engine.core.version import __version__
 
 CELL = "sweep/cells/two/uce"
 TABLES = ("table.json", "table.csv", "table.md", "table.html")

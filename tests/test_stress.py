@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cce_engine import CCEError, audit, erase, export, generate, invert, lab
-from cce_engine.backbones.backbone import Model
+from cce_engine.backbones.backbone import Backbone
 from cce_engine.files import examples
 from cce_engine.files.embeddings import load_embedding
 from cce_engine.files.examples import Examples
@@ -90,7 +90,7 @@ def test_an_audit_that_is_cancelled_in_every_phase_gives_the_same_report(tmp_pat
 @posix_only
 def test_an_audit_survives_kills_and_keeps_a_second_one_out(tmp_path):
     arguments = ["audit", *(f"--{name}={value}" for name, value in AUDIT.items()), f"--out={tmp_path}"]
-    for phase in ("Drawing examples", "Attempt 1", "The base, with the embedding"):
+    for phase in ("Drawing examples", "Attempt 1", "Tested model, with an embedding"):
         with command("--events", *arguments) as child:
             next(line for line in child.stdout if phase in line)
             child.send_signal(19)  # stopped, so that it is still running below however quick it is
@@ -136,7 +136,7 @@ def test_absurd_numbers_are_refused(tmp_path, option, value):
 
 
 def test_running_out_of_memory_while_decoding_is_a_message(tmp_path, monkeypatch):
-    monkeypatch.setattr(Model, "decode", lambda *given: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(Backbone, "decode", lambda *given: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(CCEError, match="Out of memory"):
         generate("lab", "a two", 2, tmp_path, steps=1)
     assert list(tmp_path.iterdir()) == []

@@ -57,7 +57,7 @@ def test_a_sweep_writes_one_table_four_ways_and_draws_the_base_once(finished):
     table, phases = finished
     cells = cells_of(table.folder)
     assert [cell["method"] for cell in cells if cell["verdict"]] == ["uce", HOSTILE]
-    assert (phases.count("The base, by name"), phases.count("The tested model, by name")) == (1, 2)
+    assert (phases.count("Base model, by name"), phases.count("Tested model, by name")) == (1, 2)
     report = json.loads((table.folder / cells[0]["report"]).with_suffix(".json").read_text())
     erased, inverted = (report["rates"][arm]["value"] for arm in ("erased", "inverted"))
     entry = next(text for text in (table.folder / "table.md").read_text().split(" | ") if "/uce/" in text)
@@ -71,7 +71,7 @@ def test_a_sweep_writes_one_table_four_ways_and_draws_the_base_once(finished):
 def test_a_killed_sweep_resumes_to_the_same_table(finished, tmp_path):
     command = ["sweep", planned(tmp_path), "--out", tmp_path / "out"]
     with subprocess.Popen([sys.executable, "-m", "cce_engine", *command], stderr=subprocess.DEVNULL) as process:
-        while not list(tmp_path.glob("out/cells/seven/1*/.unfinished/erased-0.json")):
+        while not list(tmp_path.glob("out/cells/seven/1*/.unfinished/erased-0-*.json")):
             assert process.poll() is None
             time.sleep(0.05)
         process.kill()
@@ -206,7 +206,7 @@ def test_a_changed_judge_scores_the_base_again(out):
     config.write_text(config.read_text() + "\n")
 
     def stop_at_base(update):
-        if update.phase == "The base, by name":
+        if update.phase == "Base model, by name":
             raise Started
 
     with pytest.raises(Started):
@@ -304,7 +304,7 @@ def test_a_plan_reads_the_same_as_editors_save_it(tmp_path):
     ],
 )
 def test_a_mistyped_plan_is_refused_by_key_before_any_model_loads(tmp_path, monkeypatch, old, new, message):
-    monkeypatch.delattr("cce_engine.backbones.backbone.Builder.build")
+    monkeypatch.delattr("cce_engine.backbones.loader.Loader.load")
     assert re.search(message, cce_error("sweep", planned(tmp_path, PLAN.replace(old, new)), "--out", tmp_path / "out"))
     assert not (tmp_path / "out").exists()
 

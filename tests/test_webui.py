@@ -154,7 +154,7 @@ def test_cancel_leaves_no_process_and_no_file(webui, page):
     before = sorted((webui.base / "embeddings").iterdir())
     output = filled_tab(page, "<b>seven</b>", {"Updates": 100_000}, model="lab")
     page.locator("#cce_invert").click()
-    expect(output).to_contain_text("of 100,000", timeout=LONG)
+    expect(output).to_contain_text("Inverting: ", timeout=LONG)
     expect(output.locator("img")).to_be_visible()
     assert len(webui.children()) == 1
     page.locator("#cce_cancel").click()
@@ -181,5 +181,5 @@ def test_a_merged_checkpoint_joins_the_hosts_list(webui, page):
         override_settings_restore_afterwards=False,
     )
     (webui.base / "models" / "Stable-diffusion" / "random-sd1-edit.safetensors").unlink()
-    assert "Model: random-sd1-edit" in merged[1]
+    assert "Backbone: random-sd1-edit" in merged[1]
     assert gap(before, merged) > 0

@@ -70,8 +70,8 @@ def both_predictions(model, clip, vae, noisy, text):
     host = (scaled - model.model.apply_model(scaled, sigma, c_crossattn=states, y=sizes)) / sigma
     with torch.inference_mode(False), torch.no_grad():
         checkpoint, _ = pack("nodes.host.wires").read_wires(model, clip, vae)
-        engine = pack("cce_engine.backbones.backbone").Builder("cpu", "fp32").build(checkpoint)
-        ours = engine.predict_noise(noisy, torch.tensor([600]), engine.text.encode([text]))
+        engine = pack("cce_engine.backbones.loader").Loader("cpu", "fp32").load(checkpoint)
+        ours = engine.predict(noisy, engine.process.times([600]), engine.condition([text]))
     return {"host": host, "engine": ours, "fingerprint": engine.fingerprint}
 
 
