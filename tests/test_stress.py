@@ -10,12 +10,12 @@ from pathlib import PureWindowsPath
 import pytest
 import torch
 from command import cce, cce_error
+from diffusers import AutoencoderKL
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 from cce_engine import CCEError, audit, erase, export, generate, invert, lab
-from cce_engine.backbones.backbone import Backbone
 from cce_engine.files import examples
 from cce_engine.files.embeddings import load_embedding
 from cce_engine.files.examples import Examples
@@ -136,10 +136,20 @@ def test_absurd_numbers_are_refused(tmp_path, option, value):
 
 
 def test_running_out_of_memory_while_decoding_is_a_message(tmp_path, monkeypatch):
-    monkeypatch.setattr(Backbone, "decode", lambda *given: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(AutoencoderKL, "decode", lambda *given: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(CCEError, match="Out of memory"):
         generate("lab", "a two", 2, tmp_path, steps=1)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_batch_too_large_to_decode_is_split(base, own_model):
+    def refuse(module, inputs):
+        if len(inputs[0]) > 2:
+            raise MemoryError
+
+    own_model.vae.decoder.register_forward_pre_hook(refuse)
+    latents = base.starting_noise(range(5))
+    assert (own_model.decode(latents).int() - base.decode(latents)).abs().max() <= 1
 
 
 def test_of_two_runs_with_one_name_one_wins_whole(tmp_path):

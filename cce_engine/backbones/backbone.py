@@ -128,8 +128,12 @@ class Backbone(ABC):
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         latents = latents.to(self.device) / self.vae.config.scaling_factor
-        batches = latents.to(self.vae.dtype, memory_format=layout_on(self.device)).split(self.vae_batch_size)
-        pixels = torch.cat([self.vae.decode(batch).sample for batch in batches]).float().contiguous()
+        latents = latents.to(self.vae.dtype, memory_format=layout_on(self.device))
+
+        def decode(size: int) -> Tensor:
+            return torch.cat([self.vae.decode(batch).sample for batch in latents.split(size)]).float().contiguous()
+
+        pixels = MicroBatcher(self.vae_batch_size).run(decode, len(latents))
         return ((_finite(pixels, "The model drew") + 1) * 127.5).round().clamp(0, 255).to("cpu", torch.uint8)
 
 
