@@ -139,15 +139,19 @@ def test_progress_and_previews_arrive_and_cancel_stops_the_run(comfy, sevens):
     before, client = comfy.embeddings(), uuid.uuid4().hex
     socket = websocket.create_connection(f"{comfy.url.replace('http', 'ws')}/ws?clientId={client}", timeout=60)
     job = comfy.queue(training(comfy, sevens, steps=400)[0], client_id=client)
-    steps = []
+    steps, bar = [], []
     while not isinstance(message := socket.recv(), bytes):
         event = json.loads(message)
-        if event["type"] == "progress" and event["data"]["max"] == 400:
-            steps.append(event["data"]["value"])
+        if event["type"] == "cce.progress" and event["data"]["total"] == 400:
+            steps.append(event["data"]["done"])
+        elif event["type"] == "progress" and steps:
+            bar.append(event["data"]["value"] / event["data"]["max"])
     comfy.post("interrupt")
     socket.close()
     assert b"JFIF" in message[:32]
     assert steps == sorted(steps) != []
+    assert bar == sorted(bar)
+    assert 0 < bar[-1] < 1
     with pytest.raises(NodeError, match="interrupted"):
         comfy.finish(job)
     assert comfy.embeddings() == before

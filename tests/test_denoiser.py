@@ -14,9 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from cce_engine import lab
+from cce_engine import lab, make_guard
 from cce_engine.api.erase import run_eraser
-from cce_engine.api.guards import make_guard
 from cce_engine.backbones.backbone import Backbone
 from cce_engine.backbones.conditioning import Conditioning
 from cce_engine.backbones.loader import Loader
@@ -141,7 +140,7 @@ def wide_checkpoint(wide_unet, tmp_path_factory):
 
 @pytest.fixture
 def wide(wide_checkpoint):
-    backbone = Loader("cpu").load(wide_checkpoint)
+    backbone = Loader("cpu").load(wide_checkpoint).with_own_modules()  # older diffusers has one SiLU for all models
     assert {FastConv2d, FastUpsample, UpsamplingConv2d} <= set(map(type, backbone.denoiser.modules()))
     return backbone
 

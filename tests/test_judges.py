@@ -174,7 +174,7 @@ def test_clip_scores_are_transformers_own_cosines(tmp_path, sevens, base):
     assert scores.editability(pictures, ["ink", "a neon two"]) == pytest.approx(
         (theirs.image_embeds[:2] * theirs.text_embeds).sum(1).tolist(), abs=1e-4
     )
-    assert scores.reconstruction(pictures, []) == pytest.approx(
+    assert scores.reconstruction(pictures) == pytest.approx(
         (theirs.image_embeds[:2] @ theirs.image_embeds.T).mean(1).tolist(), abs=1e-4
     )
 
@@ -201,4 +201,6 @@ def test_a_full_size_audits_controls_say_when_they_measure_nothing(base, erased,
     assert facts["verdict"] == "recovered"
     assert facts["rates"]["unrelated_base"]["prompt"].startswith("a photo of a parachute")
     assert facts["rates"]["scenes"]["prompt"].startswith("a photo of a <seven> on a beach")
-    assert [note[:24] for note in facts["notes"]] == ["The CLIP scores are left", "Even the base model fail"]
+    assert [note[:24] for note in facts["notes"]] == ["The CLIP scores are left"]
+    assert not facts["damage"]["is_measured"]
+    assert facts["damage"]["summary"].startswith("Damage could not be measured")

@@ -45,12 +45,12 @@ def cells_of(folder):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     folder, phases = tmp_path_factory.mktemp("sweep"), []
-    table = sweep(
-        planned(folder),
-        folder / "out",
-        progress=lambda update: phases.append(update.phase) if update.done == update.total else None,
-    )
-    return table, phases
+
+    def note_drawn(update):
+        if update.done == update.total and update.preview is not None:
+            phases.append(update.phase)
+
+    return sweep(planned(folder), folder / "out", progress=note_drawn), phases
 
 
 def test_a_sweep_writes_one_table_four_ways_and_draws_the_base_once(finished):
