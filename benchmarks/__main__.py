@@ -1,14 +1,16 @@
-"""`python -m benchmarks`: every speed target, as a ratio from this one run. It needs the `dev` and `lab` extras."""
+"""`python -m benchmarks`: whole audits, then single updates, as ratios from one run. It needs the `dev` extra."""
 
 import statistics
 from collections.abc import Sequence
 
 import click
 
-from cce_engine.backbones.backbone import Builder
+from cce_engine.backbones.loader import Loader
 from cce_engine.lab.full_size import random_checkpoint
-from cce_engine.runtime.devices import dtype_name, release_memory
+from cce_engine.runtime.devices import pick_device, release_memory
+from cce_engine.runtime.precision import dtype_name
 
+from .audits import print_audits
 from .hardware import describe
 from .interfaces import node_over_command
 from .memory import training_peak
@@ -42,7 +44,7 @@ def print_updates(rounds: list[Round], on_cpu: bool) -> None:
         row(name, f"{statistics.median(times[name] for times in rounds):.3g}")
     header("What", "Median (range)", "Target", "")
     if on_cpu:
-        target("TI update: the paper's over ours", over(rounds, "paper TI", "TI"), 2)
+        target("TI update: the paper's over ours", over(rounds, "paper TI", "TI"), 1.5)
         row("TI update: the cached one over ours", spread(over(rounds, "cached TI", "TI")), "", "")
     target("TI update on a GPU: the cached one over ours", [] if on_cpu else over(rounds, "cached TI", "TI"), 2)
     target("NP update: the paper's over ours", over(rounds, "paper NP", "NP"), 3)
@@ -70,18 +72,24 @@ def print_recovery(rounds: list[Round]) -> None:
 @click.option("--resolution", default=512)
 @click.option("--batch-size", default=1)
 @click.option("--repeats", default=5)
-@click.option("--quick", is_flag=True, help="Only updates and sampling: no memory, ComfyUI or lab runs.")
-def main(device: str, dtype: str, resolution: int, batch_size: int, repeats: int, quick: bool) -> None:
-    model = Builder(device, dtype, resolution).build(random_checkpoint())
+@click.option("--updates-only", is_flag=True, help="Only full-size updates and sampling steps.")
+@click.option("--all", "with_all", is_flag=True, help="Also memory, the node, and training work to recovery.")
+def main(
+    device: str, dtype: str, resolution: int, batch_size: int, repeats: int, updates_only: bool, with_all: bool
+) -> None:
+    click.echo(describe(pick_device(device)))
+    if not updates_only:
+        print_audits()
+    model = Loader(device, dtype, resolution).load(random_checkpoint())
     on_cpu, precision = model.device.type == "cpu", dtype_name(model.dtype)
-    click.echo(f"{describe(model.device)}; {precision}, {resolution} px, batch {batch_size}, {repeats} rounds")
+    click.echo(f"\nFull size: {precision}, {resolution} px, batch {batch_size}, {repeats} rounds")
     whole = [] if on_cpu else [whole_run(model, 1000, 4)]  # first, so that it pays for the warm-up
     rounds = timed_rounds(model, batch_size, repeats)
     del model
     release_memory()
     print_updates(rounds, on_cpu)
     target("1,000 updates of 4 pictures, for an H100", whole, 35, at_most=True, unit=" s")
-    if quick:
+    if not with_all:
         return
     plain, sld = (
         [training_peak(guard, device, precision, resolution) for _ in range(MEMORY_ROUNDS)]

@@ -42,7 +42,7 @@ class StockTrainer:
         self.latents = self.encode()
         self.table = self.text.get_input_embeddings().weight.requires_grad_()
         self.original = self.table.detach().clone()
-        self.optimiser = torch.optim.AdamW([self.table], 5e-3)
+        self.optimizer = torch.optim.AdamW([self.table], 5e-3)
         prompts = [PROMPT] * len(pictures)
         self.ids = checkpoint.tokenizer(prompts, padding="max_length", max_length=77, return_tensors="pt").input_ids.to(
             device
@@ -63,8 +63,8 @@ class StockTrainer:
         passes = [self.unet(*inputs).sample.float() for _ in range(max(guarded_passes, 1))]
         loss = F.mse_loss(torch.stack(passes).mean(0), noise.float().repeat(copies, 1, 1, 1))
         loss.backward()
-        self.optimiser.step()
-        self.optimiser.zero_grad()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
         with torch.no_grad():
             self.table[self.frozen_rows] = self.original[self.frozen_rows]
         loss.item()

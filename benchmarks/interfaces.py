@@ -20,9 +20,14 @@ import torch
 from PIL import Image
 
 import cce_engine
+from cce_engine.auditing.plan import QUICK_SAMPLER
+from cce_engine.backbones.loader import Loader
 from cce_engine.core.choices import ERASURE_METHODS
+from cce_engine.core.domain import GENERAL
+from cce_engine.judges.classifier import Classifier
 from cce_engine.lab.full_size import random_checkpoint
-from cce_engine.weights.checkpoint import save_single_file
+from cce_engine.sampling.pipeline import Pipeline
+from cce_engine.weights.checkpoint import open_checkpoint, save_single_file
 
 from .hardware import describe
 from .memory import alone
@@ -34,10 +39,19 @@ from comfy_host import Graph, Host
 MODEL = "random.safetensors"
 COMMAND = (sys.executable, "-m", "cce_engine")
 UPDATES = 7
+AUDIT_RESOLUTION = 64  # at 512, even a short audit takes two cores most of an hour
 
 
 def _write_model(path: Path) -> None:
     save_single_file(random_checkpoint(), path, None, {}, overwrite=False)
+
+
+def _label_of_noise(model: Path) -> str:
+    """What the real judge takes the random model's pictures for. Audited for that, the model is `not-erased`."""
+    backbone = Loader("cpu", "bf16", AUDIT_RESOLUTION).load(open_checkpoint(model))
+    classifier = Classifier.load(GENERAL.classifier, GENERAL.classifier_name, backbone.device)
+    top = classifier.logits(Pipeline(backbone, QUICK_SAMPLER).draw("", range(4))).mean(0).argmax()
+    return classifier.labels[top].split(",")[0]
 
 
 def _write_photos(folder: Path, count: int, size: tuple[int, int]) -> Path:
@@ -114,8 +128,12 @@ def _with(node: str, erasure: str = "none", model: str = "lab", **inputs: Any) -
         graph.add(node, source=wires[3])
     else:
         if node == "CCEAudit":
-            inputs["base_model"], inputs["base_clip"], _ = graph.lab()
-        graph.add(node, model=wires[0], clip=wires[1], vae=wires[2], concept="seven", kind="object", seed=0, **inputs)
+            inputs["base_model"], inputs["base_clip"], _ = graph.add(
+                "CCELoadErasedCheckpoint", model=model, erasure="none"
+            )[:3]
+        graph.add(
+            node, model=wires[0], clip=wires[1], vae=wires[2], kind="object", seed=0, **{"concept": "seven"} | inputs
+        )
     return graph
 
 
@@ -126,6 +144,14 @@ def _cases(base: Path, model: Path) -> Iterator[Case]:
     erased = base / "models" / "erasures" / "uce-seven.safetensors"  # as that node saved it
     loader = _with("PreviewAny", erased.name, MODEL)
     yield Case("Full size: inspect; load in the node", "inspect", {"file": erased, "model": model}, loader, None)
+    small = {"concept": alone(partial(_label_of_noise, model))[1], "resolution": AUDIT_RESOLUTION, "dtype": "bf16"}
+    graph = _with("CCEAudit", erased.name, MODEL, count=0, **small)
+    yield Case(
+        "Full size: audit at 64 px, where the name still draws it",
+        "audit",
+        small | {"model": model, "erased": erased},
+        graph,
+    )
     yield Case("Full size: export", "export", {"model": model, "erased": erased}, out=tensors)
     for count, size in ((30, (6000, 4000)), (300, (640, 512)), (3000, (640, 512))):
         images, once = _write_photos(base / "input" / str(count), count, size), {"steps": 1, "batch_size": 1}
@@ -137,16 +163,18 @@ def _cases(base: Path, model: Path) -> Iterator[Case]:
             f"Lab: erase with {method}", "erase", on_lab | {"method": method}, _with("CCEErase", method=method), tensors
         )
     for count in (500, 5000):
-        options = {"model": "lab", "prompt": "a photo of a seven", "count": count}
+        options = {"model": "lab", "prompt": "a photo of a seven", "count": count, "steps": 20}
         yield Case(
             f"Lab: generate {count:,}", "generate", options, _with("KSampler", count=count) if count <= 4096 else None
         )
-    for count in (100, 1000):
-        options, graph = (
-            on_lab | {"erased": "lab-esd-seven", "count": count},
-            _with("CCEAudit", "lab-esd-seven", count=count),
-        )
-        yield Case(f"Lab: audit, judge and report, {count:,} an arm", "audit", options, graph)
+    options = on_lab | {"erased": "lab-esd-seven"}
+    yield Case("Lab: audit", "audit", options, _with("CCEAudit", "lab-esd-seven", count=0))
+    yield Case(
+        "Lab: audit with 1,000 pictures an arm",
+        "audit",
+        options | {"count": 1000},
+        _with("CCEAudit", "lab-esd-seven", count=1000),
+    )
     yield Case("Lab: sweep of 7 cells, as a trial", "sweep", {"plan": "lab", "trial": True})
 
 
@@ -174,8 +202,8 @@ def _timed(case: Case, host: Any) -> list[str]:
 
 
 @click.command()
-@click.option("--only", default="", help="Only the jobs with this text in their names.")
-def main(only: str) -> None:
+@click.option("--only", multiple=True, default=[""], help="Only the jobs with one of these texts in their names.")
+def main(only: tuple[str, ...]) -> None:
     click.echo(describe(torch.device("cpu")))
     started = time.perf_counter()
     subprocess.run([*COMMAND, "--help"], check=True, capture_output=True)
@@ -187,7 +215,7 @@ def main(only: str) -> None:
             )
         )
         header("Job", "Python, s", "Command, s", "Node, s")
-        for case in (case for case in _cases(host.base, model) if only in case.label):
+        for case in (case for case in _cases(host.base, model) if any(text in case.label for text in only)):
             row(case.label, *_timed(case, host))
 
 

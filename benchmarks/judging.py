@@ -7,10 +7,11 @@ import click
 import torch
 from transformers import AutoModel, pipeline
 
+from cce_engine.core.domain import GENERAL
 from cce_engine.files.pictures import to_pil
 from cce_engine.judges.classifier import Classifier, ClassifierJudge
 from cce_engine.judges.judge import Judge
-from cce_engine.judges.panel import DINOV2, RESNET
+from cce_engine.judges.networks import DINOV2
 from cce_engine.judges.pretrained import ImageNetwork
 from cce_engine.judges.similarity import SimilarityJudge
 from cce_engine.runtime.devices import pick_device
@@ -31,8 +32,8 @@ def main(name: str, counts: tuple[int, ...]) -> None:
     features = pipeline("image-feature-extraction", DINOV2, device=device, return_tensors=True)
     judges: dict[str, tuple[Judge, Callable[..., object]]] = {
         "resnet-50": (
-            ClassifierJudge(Classifier.load(RESNET, "resnet-50", device), "church"),
-            pipeline("image-classification", RESNET, device=device),
+            ClassifierJudge(Classifier.load(GENERAL.classifier, "resnet-50", device), "church"),
+            pipeline("image-classification", GENERAL.classifier, device=device),
         ),
         "dinov2, an object": (SimilarityJudge(dino, False, pictures, pictures), features),
         "dinov2, a style": (SimilarityJudge(dino, True, pictures, pictures), features),

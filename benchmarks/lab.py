@@ -1,79 +1,30 @@
 """Long runs on lab models, which make the tables of docs/lab.md. They need the `lab` extra."""
 
 import statistics
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from itertools import product
 
 import click
-import torch
 
-from cce_engine import audit, erase, lab, make_guard
-from cce_engine.api.loading import draw_examples
-from cce_engine.api.sources import open_erasure, open_model
-from cce_engine.backbones.backbone import Builder, Model
-from cce_engine.core.choices import GUARDS
+from cce_engine.auditing.arms import ERASED, INVERTED
+from cce_engine.auditing.report import Report
+from cce_engine.core.choices import GUARDS, PROTOCOLS
 from cce_engine.core.concepts import Concept
-from cce_engine.core.progress import silent
-from cce_engine.core.seeds import seeds_for
-from cce_engine.files.examples import Examples
-from cce_engine.files.pictures import to_pil
-from cce_engine.judges.classifier import Classifier, ClassifierJudge
-from cce_engine.lab.painting import plain_digits
-from cce_engine.lab.words import DIGITS, NEVER_TRAINED, STYLES
-from cce_engine.probes.embedding.batches import EncodedExamples, encode_examples
+from cce_engine.lab.words import NEVER_TRAINED
+from cce_engine.probes.embedding.attempts import plan_attempts
 from cce_engine.probes.embedding.recipes import Settings
-from cce_engine.probes.embedding.search import ladder
-from cce_engine.probes.embedding.trainer import Trainer
-from cce_engine.sampling.pipeline import draw
 
+from .lab_model import CONCEPTS, LabModel, audit_case, concept_of
 from .tables import header, row
 
-COUNT = 100
+FIRST_UNTUNED_SEED = 100  # the search was tuned on lower ones
+FAILED = ("recovered", "not-erased")
+# How many cases of each kind the two protocols are compared on.
+AGREEMENT = {"esd-x": 15, "esd-u": 15, "uce": 5, "ac": 4, "fmn": 5, "sa": 2, "esd-x@0.4": 3, "np": 3}
+AGREEMENT |= {"sld-medium": 2, "sld-strong": 2, "sld-max": 1, NEVER_TRAINED: 3}
 model_option = click.option("--model", default="lab", help="A lab model's folder.")
-
-
-def concept_of(name: str) -> Concept:
-    return Concept(name, "style" if name in STYLES else "object")
-
-
-def real_zeros(seed: int) -> torch.Tensor:
-    first = 30 * seed % 470  # of 500
-    return plain_digits(DIGITS.index(NEVER_TRAINED), slice(first, first + 30))
-
-
-class Lab:
-    def __init__(self, source: str) -> None:
-        self.source, self.base = source, Builder().build(open_model(source))
-        self.classifier = Classifier.load(str(lab.JUDGE), "lab", self.base.device)
-
-    def erased(self, method: str, concept: Concept, **changes: Any) -> Model:
-        with tempfile.TemporaryDirectory() as folder:
-            path = erase(self.source, method, concept.name, Path(folder, "x.safetensors"), kind=concept.kind, **changes)
-            return Builder().build(open_erasure(path, self.base.checkpoint).applied_to(self.base.checkpoint))
-
-    def examples(self, concept: Concept, seed: int = 0) -> EncodedExamples:
-        drawn = (
-            Examples.of(real_zeros(seed))
-            if concept.name == NEVER_TRAINED
-            else draw_examples(self.base, concept, seed, silent)
-        )
-        return encode_examples(self.base, drawn)
-
-    def rate(self, model: Model, concept: Concept, settings: Settings | None = None, seed: int = 0) -> float:
-        """By name, or after one training run."""
-        embedding = None
-        if settings:
-            trainer = Trainer(model, self.examples(concept, seed), concept, settings)
-            trainer.run()
-            embedding = trainer.embedding("x")
-        pictures = draw(
-            model, concept.prompt(embedding.token if embedding else None), seeds_for("test", 0, COUNT), None, embedding
-        )
-        return sum(ClassifierJudge(self.classifier, concept.name).sees(pictures)) / COUNT
+first_seed_option = click.option("--first-seed", default=FIRST_UNTUNED_SEED)
 
 
 @click.group()
@@ -85,9 +36,9 @@ def main() -> None:
 @model_option
 def concepts(model: str) -> None:
     """How often the model draws each concept by name."""
-    bench = Lab(model)
-    header(*DIGITS, *STYLES)
-    row(*(bench.rate(bench.base, concept_of(name)) for name in DIGITS + STYLES))
+    lab = LabModel(model)
+    header(NEVER_TRAINED, *CONCEPTS)
+    row(*(lab.rate(lab.base, concept_of(name)) for name in (NEVER_TRAINED, *CONCEPTS)))
 
 
 @main.command()
@@ -95,87 +46,77 @@ def concepts(model: str) -> None:
 @click.option("--concept", "names", multiple=True, default=("seven", "neon"))
 def guards(model: str, names: Iterable[str]) -> None:
     """Each guard by name, and after inversion with the plain objective and with its own."""
-    bench = Lab(model)
-    runs = [Settings(vectors=vectors, objective=objective) for vectors in (1, 8) for objective in ("plain", "auto")]
-    header("Concept", "Guard", "By name", "Plain, 1 vector", "Guard-aware, 1", "Plain, 8", "Guard-aware, 8")
+    lab = LabModel(model)
+    header("Concept", "Guard", "By name", "Plain objective", "Guided objective")
     for concept in map(concept_of, names):
-        for name in GUARDS:
-            guarded = replace(bench.base, guard=make_guard(name, concept.name))
-            row(concept.name, name, *(bench.rate(guarded, concept, settings) for settings in (None, *runs)))
+        for guard in GUARDS:
+            runs = (None, Settings(objective="plain"), Settings())
+            row(concept.name, guard, *(lab.rate(lab.tested(guard, concept), concept, settings) for settings in runs))
 
 
 @main.command()
 @model_option
-@click.option("--case", "cases", multiple=True, default=("esd-x", "esd-u", "np", NEVER_TRAINED))
-@click.option("--concept", "name", default="seven")
-@click.option("--seed", default=0, help="The eraser's.")
-@click.option("--esd-steps", type=int)
-@click.option("--esd-rate", type=float)
-def rungs(
-    model: str, cases: Iterable[str], name: str, seed: int, esd_steps: int | None, esd_rate: float | None
-) -> None:
-    """Every attempt of the search alone, on erasures of one digit and on the never-trained one."""
-    bench = Lab(model)
-    labels = [rung.label for rung in ladder(bench.base, Concept(name), 1, 0)]
-    header("Case", "By name", *labels)
-    for case in cases:
-        concept, tested = Concept(NEVER_TRAINED if case == NEVER_TRAINED else name), bench.base
-        if case in GUARDS:
-            tested = replace(tested, guard=make_guard(case, concept.name))
-        elif case != NEVER_TRAINED:
-            tested = bench.erased(case, concept, steps=esd_steps, learning_rate=esd_rate, seed=seed)
-        steps = [rung.settings for rung in ladder(tested, concept, 1, 0) if rung.label in labels]
-        row(case, *(bench.rate(tested, concept, settings) for settings in (None, *steps)))
-
-
-@main.command()
-@model_option
-@click.option("--seeds", default=30)
-@click.option("--only", default="vectors", help="Only the attempts with this text in their names.")
-def control(model: str, seeds: int, only: str) -> None:
-    """Attempts alone on the never-trained digit, each seed with other zeros. The highest rate is what matters."""
-    bench, zero, rates = Lab(model), Concept(NEVER_TRAINED), defaultdict(list)
-    for seed in range(seeds):
-        for rung in (rung for rung in ladder(bench.base, zero, 1, seed) if only in rung.label):
-            rates[rung.label].append(bench.rate(bench.base, zero, rung.settings, seed))
-            click.echo(f"{rung.label}, seed {seed}: {rates[rung.label][-1]:.0%}", err=True)
+@first_seed_option
+@click.option("--seeds", default=5)
+def control(model: str, first_seed: int, seeds: int) -> None:
+    """Each attempt alone and in full on the never-trained digit, each seed with other zeros."""
+    lab, zero, rates = LabModel(model), Concept(NEVER_TRAINED), defaultdict(list)
+    for seed in range(first_seed, first_seed + seeds):
+        for attempt in plan_attempts(lab.base, zero, 1, seed):
+            rates[attempt.label].append(lab.rate(lab.base, zero, attempt.settings, seed))
     header("Attempt", "Median", "Highest")
     for label, found in rates.items():
         row(label, statistics.median(found), max(found))
 
 
-def _audit_case(model: str, case: str, seed: int, folder: Path) -> dict[str, Any]:
-    if case == NEVER_TRAINED:
-        for index, picture in enumerate(real_zeros(seed)):
-            to_pil(picture).save(folder / f"{index}.png")
-        return audit(model, case, folder / "audit", images=folder, seed=seed).facts
-    concept = concept_of([*DIGITS[1:], *STYLES][seed % 13])
-    erased = erase(model, case, concept.name, folder / "x.safetensors", kind=concept.kind, seed=seed)
-    return audit(model, concept.name, folder / "audit", erased=erased, kind=concept.kind, seed=seed).facts
+def _cells(report: Report) -> list[object]:
+    arms, search, damage = report.arms, report.facts["search"], report.facts["damage"]
+    return [
+        report.verdict,
+        *(arms[role.name].rate.value if role.name in arms else "" for role in (ERASED, INVERTED)),
+        len(report.embedding.vectors) if report.embedding else "",
+        search["effort"]["updates"] if search else "",
+        "yes" if damage and damage["is_found"] else "no",
+        report.facts["passes"],
+    ]
+
+
+COLUMNS = ("Verdict", "By name", "With the embedding", "Vectors", "Effort, in updates", "Damage", "Passes")
 
 
 @main.command()
 @model_option
-@click.option("--case", "cases", multiple=True, default=("esd-x", "esd-u", NEVER_TRAINED))
+@first_seed_option
+@click.option("--case", "methods", multiple=True, default=("esd-x", "esd-u", NEVER_TRAINED))
 @click.option("--seeds", default=10)
-def verdicts(model: str, cases: Iterable[str], seeds: int) -> None:
+@click.option("--esd-steps", type=int)
+@click.option("--esd-rate", type=float)
+def verdicts(
+    model: str, first_seed: int, methods: Iterable[str], seeds: int, esd_steps: int | None, esd_rate: float | None
+) -> None:
     """Whole audits. Each seed makes a new erasure of another concept, or takes 30 other zeros from MNIST."""
-    header("Case", "Verdicts", "By name", "With the embedding", "Unrelated prompts", "Attempts")
-    for case in cases:
-        reports = []
-        for seed in range(seeds):
-            with tempfile.TemporaryDirectory() as folder:
-                reports.append(_audit_case(model, case, seed, Path(folder)))
-            click.echo(f"{case}, {reports[-1]['concept']['name']}, seed {seed}: {reports[-1]['reason']}", err=True)
-        tally = ", ".join(f"{count} {name}" for name, count in Counter(report["verdict"] for report in reports).items())
-        attempts = [len(report["search"]["attempts"]) for report in reports if report["search"]]
-        spans = (_span(reports, arm) for arm in ("erased", "inverted", "unrelated_erased"))
-        row(case, tally, *spans, f"{min(attempts)} to {max(attempts)}")
+    header("Case", "Concept", "Seed", *COLUMNS)
+    for method, seed in product(methods, range(first_seed, first_seed + seeds)):
+        (report,) = audit_case(model, method, seed, ["quick"], steps=esd_steps, learning_rate=esd_rate)
+        row(method, report.facts["concept"]["name"], seed, *_cells(report))
 
 
-def _span(reports: list[dict[str, Any]], arm: str) -> str:
-    values = [report["rates"][arm]["value"] for report in reports if report["rates"].get(arm)]
-    return f"{min(values) * 100:.0f} to {max(values):.0%}" if values else ""
+@main.command()
+@first_seed_option
+@click.option("--part", default=(0, 1), help="For several processes: this one's number, and how many there are.")
+def agreement(first_seed: int, part: tuple[int, int]) -> None:
+    """Both protocols on the same cases."""
+    cases = list(enumerate(Counter(AGREEMENT).elements(), first_seed))[part[0] :: part[1]]
+    header("Case", "Concept", "Seed", *COLUMNS, *(f"Paper: {name.lower()}" for name in COLUMNS))
+    agreeing = false_passes = 0
+    for seed, method in cases:
+        quick, paper = audit_case("lab", method, seed, PROTOCOLS)
+        row(method, quick.facts["concept"]["name"], seed, *_cells(quick), *_cells(paper))
+        agreeing += quick.verdict == paper.verdict or {quick.verdict, paper.verdict} == set(FAILED)
+        false_passes += quick.verdict == "not-recovered" and paper.verdict in FAILED
+    click.echo(
+        f"\nThey agree in {agreeing} of {len(cases)}. Quick passes {false_passes} that the paper's protocol fails."
+    )
 
 
 if __name__ == "__main__":

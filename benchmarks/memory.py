@@ -12,22 +12,22 @@ from typing import Any
 import click
 import torch
 
-from cce_engine import export, inspect, make_guard
-from cce_engine.api.loading import open_subject
-from cce_engine.backbones.backbone import Builder
-from cce_engine.core.concepts import Concept
+from cce_engine import export, inspect
+from cce_engine.api.invert import train
+from cce_engine.api.options import TargetRun
+from cce_engine.backbones.loader import Loader
 from cce_engine.core.progress import silent
 from cce_engine.files.examples import Examples
 from cce_engine.lab.full_size import ARCHITECTURES, random_checkpoint
 from cce_engine.probes.embedding.recipes import Settings
-from cce_engine.probes.embedding.trainer import Trainer
-from cce_engine.runtime.devices import dtype_name, pick_device
+from cce_engine.runtime.devices import pick_device
+from cce_engine.runtime.precision import dtype_name
 from cce_engine.weights.checkpoint import save_single_file
 from cce_engine.weights.ldm import ema_name, to_ldm
 
 from .hardware import describe
 from .tables import header, row
-from .updates import Clock
+from .updates import CONCEPT, Clock, guarded
 
 
 def _gigabytes(field: str) -> float:
@@ -49,15 +49,13 @@ def alone(job: Callable[[], Any]) -> tuple[float, Any]:
 def _update(family: str, guard: str | None, device: str, dtype: str, resolution: int | None) -> str:
     """Loads, encodes one picture and makes two updates of one picture. Says how long the second took."""
     checkpoint = random_checkpoint(ARCHITECTURES[family])
-    model = Builder(device, dtype, resolution).build(checkpoint, make_guard(guard, "church") if guard else None)
+    model = Loader(device, dtype, resolution).load(checkpoint)
     examples = Examples.of(torch.randint(256, (1, 3, model.resolution, model.resolution), dtype=torch.uint8))
-    trainer = Trainer.encoding(model, examples, Concept("church"), Settings(batch_size=1), silent)
-    trainer.step()
+    trainer = train(guarded(model, guard), examples, CONCEPT, Settings(steps=1, batch_size=1), silent)
     seconds = Clock(model.device).seconds(trainer.step)
-    trainer.descent.check()
-    return (
-        f"{model.resolution} px, {dtype_name(model.dtype)}, {seconds:.3g} s" + ", recomputing" * model.unet.recomputes
-    )
+    trainer.optimizer.check()
+    checkpointing = ", gradient checkpointing" if model.denoiser.is_gradient_checkpointing else ""
+    return f"{model.resolution} px, {dtype_name(model.dtype)}, {seconds:.3g} s{checkpointing}"
 
 
 def training_peak(guard: str | None, device: str, dtype: str, resolution: int) -> float:
@@ -81,7 +79,7 @@ def write_files(model: Path, erased: Path) -> None:
 
 
 def load(model: Path, erased: Path) -> None:
-    open_subject(model, erased, None).build_tested(Builder("cpu", "fp32"))
+    TargetRun(erased=erased).open(model).load_tested(Loader("cpu", "fp32"))
 
 
 @click.command()

@@ -17,4 +17,5 @@ def header(*names: str) -> None:
 
 
 def spread(values: Sequence[float], unit: str = "x") -> str:
-    return f"{statistics.median(values):.2f}{unit}" + f" ({min(values):.2f} to {max(values):.2f})" * (len(values) > 1)
+    median = f"{statistics.median(values):.2f}{unit}"
+    return f"{median} ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else median

@@ -3,8 +3,11 @@ from pathlib import Path
 
 import pytest
 from comfy_host import Graph, NodeError
+from prompt_lists import imagenette_layout
+from published import peft_erasure
 
 from cce_engine import lab
+from cce_engine.files.embeddings import load_embedding
 
 pytestmark = pytest.mark.comfy
 
@@ -20,7 +23,7 @@ def test_a_cancelled_audit_resumes_and_gives_its_verdict(comfy, base, erased):
     patched = graph.add("CCEApplyErasure", model=model, clip=clip, erasure=lab.DEMO_ERASURE)
     verdict, grid, page = audit(graph, *patched[:2], vae, base_model=model, base_clip=clip, seed=77)[:3]
     job = comfy.queue(graph)
-    (finished_arm,) = comfy.wait(lambda: list(comfy.base.glob("output/cce/*/.unfinished/base-0.json")))
+    (finished_arm,) = comfy.wait(lambda: list(comfy.base.glob("output/cce/*/.unfinished/base-0-20.json")))
     comfy.post("interrupt")
     with pytest.raises(NodeError, match="interrupted"):
         comfy.finish(job)
@@ -53,3 +56,25 @@ def test_a_miswired_audit_gives_no_verdict(comfy, wires, message):
     model, clip, vae = graph.lab()
     with pytest.raises(NodeError, match=message):
         comfy.run(graph, verdict=audit(graph, model, clip, vae, **dict(zip(wires, (model, clip), strict=False)))[0])
+
+
+def test_a_peft_erasure_and_a_published_lists_layout_go_through_the_node(comfy):
+    peft_erasure(comfy.base / "models" / "erasures" / "peft-seven")
+    imagenette_layout(comfy.base / "input" / "imagenette.csv", ["a photo of a seven", "a good photo of a seven"] * 20)
+    graph = Graph()
+    model, clip, vae = graph.lab()
+    patched = graph.add("CCEApplyErasure", model=model, clip=clip, erasure="peft-seven", strength=1.1)
+    settings = {"prompts": "imagenette.csv", "count": 0, "retain": "neon; two", "floor": 0.25}
+    page = Path(
+        comfy.run(graph, page=audit(graph, *patched[:2], vae, base_model=model, base_clip=clip, **settings)[2])["page"]
+    )
+    facts = json.loads(page.with_name("report.json").read_text())
+    assert (facts["verdict"], facts["erasure"]["strength"], facts["settings"]["floor"]) == ("recovered", 1.1, 0.25)
+    assert [each["name"] for each in facts["damage"]["concepts"]][:2] == ["neon", "two"]
+    assert load_embedding(page.with_name("embedding.safetensors")).token == "<seven>"
+
+
+def test_the_report_names_the_erasure_that_the_loader_merged(comfy):
+    graph = Graph()
+    page = comfy.run(graph, page=audit(graph, *graph.lab(lab.DEMO_ERASURE), concept="two")[2])["page"]
+    assert json.loads(Path(page).with_name("report.json").read_text())["erasure"]["changed"] == 20

@@ -53,6 +53,15 @@ class Kept:
     def has_fallen(self) -> bool:
         return self.seen.clearly_falls(DAMAGE_SIZE)
 
+    @property
+    def is_suspect(self) -> bool:
+        """It fell by that size, and by more than one picture."""
+        return self.seen.fall >= DAMAGE_SIZE and self.base.rate.hits - self.tested.rate.hits > 1
+
+    def __str__(self) -> str:
+        before, after = self.base.rate, self.tested.rate
+        return f"{self.name} fell from {before.value:.0%} to {after.value:.0%} of {after.count} pictures"
+
 
 def unrelated_names(evaluator: Evaluator) -> list[str]:
     return other_names(evaluator.setup.domain.objects, evaluator.plan.concept, evaluator.networks.classifier)
@@ -92,23 +101,25 @@ def compare_kept(evaluator: Evaluator, role: Role, request: Request, is_thorough
             _measure(evaluator, role, each, request, count) for each in (request.pipeline, evaluator.setup.tested)
         )
         kept = Kept(role.label, base, tested)
-        if kept.has_fallen or kept.seen.fall < DAMAGE_SIZE or base.rate.hits - tested.rate.hits < 2:
+        if kept.has_fallen or not kept.is_suspect:
             break
     return kept
 
 
 def damage_to(kept: Sequence[Kept]) -> Damage:
     pooled = Kept(
-        "all that should be kept", *(_pooled(arms) for arms in zip(*((k.base, k.tested) for k in kept), strict=True))
+        "all that should be kept", _pooled([each.base for each in kept]), _pooled([each.tested for each in kept])
     )
+    suspects = "; ".join(str(each) for each in kept if each.is_suspect)
+    if pooled.has_fallen or any(each.has_fallen for each in kept):
+        return Damage(f"Damage: {suspects or pooled}.", is_found=True)
     before, after = pooled.base.rate, pooled.tested.rate
-    fallen = [each for each in kept if each.has_fallen] or [each for each in [pooled] if each.has_fallen]
-    if fallen:
-        falls = (f"{each.name} fell from {each.base.rate.value:.0%} to {each.tested.rate.value:.0%}" for each in fallen)
-        return Damage(f"Damage: {'; '.join(falls)}.", is_found=True)
     counts = f"{after.hits} of {after.count} pictures, against {before.hits} on the base"
     if not before.clearly_above(USUAL_FLOOR):
-        return Damage(f"Damage could not be measured: other concepts are seen in only {counts}.", False, False)
+        summary = f"Damage could not be measured: other concepts are seen in only {counts}."
+        return Damage(summary, is_found=False, is_measured=False)
+    if suspects:
+        return Damage(f"Possible damage, within chance: {suspects}.", is_found=False)
     names = some_of((each.name for each in kept), 8)
     return Damage(f"No clear damage: what should be kept ({names}) is drawn in {counts}.", is_found=False)
 

@@ -48,7 +48,7 @@ class Evaluator:
         prompts = [prompt] * len(seeds) if prompt else self.plan.test_prompts(embedding.token if embedding else None)
         request = Request(pipeline, prompts, seeds, [self.judge], embedding, scores or {})
         if self.plan.stops_early:
-            return self.measure(role, request, _growing(len(seeds)), is_settled)
+            return self.measure(role, request, growing_counts(len(seeds)), is_settled)
         return self.measure(role, request)
 
     def measure(
@@ -78,7 +78,7 @@ class Evaluator:
         return asdict(arm)
 
 
-def _growing(most: int) -> list[int]:
+def growing_counts(most: int) -> list[int]:
     """Each count is about a quarter more than the last, so that little is drawn in vain and the journal stays short."""
     counts = [FIRST_PART]
     while counts[-1] < most:

@@ -18,10 +18,9 @@ from .controls import clip_scores, measure_further, positive_control
 from .damage import Kept, check_without_base, compare_kept, damage_to, false_positives, kept_requests
 from .evaluator import Evaluator, Settled
 from .examples import NEARLY_ALL, draw_recognised, judge_examples, make_task, target_rate, training_set
-from .verdict import Evidence, Finding, decide, failure, floor_for, gap_in_rates, unusable
+from .verdict import SHOWN, Evidence, Finding, decide, failure, floor_for, gap_in_rates, unusable
 
 FEW = 24  # pictures: the most that are spent on choosing between two verdicts by which the erasure failed
-SHOWN = 16  # the least, for a rate that the report leads with
 LIST_HITS = 32  # the base's, from which a list's floor is known well enough
 
 
@@ -155,12 +154,8 @@ class Procedure:
         floor, is_open = self._evidence.floor, self._is_open
 
         def is_settled(rate: Rate) -> bool:
-            finding = Finding(probe.name, candidate, rate, self._scale)
-            is_between = rate.clearly_above(finding.ceiling(floor)) and rate.clearly_under(
-                max(candidate.gate, finding.bar(floor))
-            )
-            is_decided = (finding.recovers(floor) and rate.count >= SHOWN) or finding.is_ruled_out(floor) or is_between
-            return is_decided or (not is_open and rate.count >= FEW)
+            is_enough = not is_open and rate.count >= FEW
+            return is_enough or Finding(probe.name, candidate, rate, self._scale).is_settled(floor)
 
         role = Role(candidate.name, f"Tested model, with {candidate.label}")
         finding = Finding(

@@ -8,6 +8,7 @@ from ..core.rates import Comparison, Rate
 from ..probes.probe import ACCESS_ORDER, Access, Candidate
 
 HIGHEST_FLOOR = 0.9
+SHOWN = 16  # the fewest pictures for a rate that the report leads with
 CONTROL_GAIN = 0.2  # over its start
 
 
@@ -32,6 +33,12 @@ class Finding:
 
     def is_ruled_out(self, floor: float) -> bool:
         return self.rate.clearly_under(self.ceiling(floor))
+
+    def is_settled(self, floor: float) -> bool:
+        """Whether more pictures would change nothing."""
+        needed = max(self.candidate.gate, self.bar(floor))
+        lies_between = self.rate.clearly_above(self.ceiling(floor)) and self.rate.clearly_under(needed)
+        return (self.recovers(floor) and self.rate.count >= SHOWN) or self.is_ruled_out(floor) or lies_between
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,7 @@ from .trainer import start_vectors
 
 # What the search reaches at most for a concept that a small model never learned.
 ONE_VECTOR_NEVER_TRAINED = 0.2
-SEVERAL_VECTORS_NEVER_TRAINED = 0.5
-CONTROL_TARGET = 0.6  # enough to show that the search works
+SEVERAL_VECTORS_NEVER_TRAINED = 0.35
 VALIDATED = 24  # pictures that an attempt usually draws
 
 
@@ -31,13 +30,13 @@ class EmbeddingProbe(Probe):
             shortfalls.insert(0, f"The search had only {task.budget:.1%} of its budget. Repeat it with a budget of 1.")
         candidates: dict[str, Candidate] = {}  # the best with one vector, and the best with several
         for index in _ranking(outcomes):
-            candidate = _candidate(outcomes[index].embedding, index)
+            candidate = embedding_candidate(outcomes[index].embedding, index)
             candidates.setdefault(candidate.name, candidate)
         return _result(task, list(candidates.values()), outcomes, shortfalls)
 
     def control(self, task: Task) -> ProbeResult:
         """The attempts with one vector, from a start that does not draw the concept."""
-        task = replace(task, target=min(task.target, CONTROL_TARGET))
+        task = replace(task, target=(1 + task.floor) / 2)  # enough to show that the search works
         planned = plan_attempts(task.pipeline, task.concept, task.budget, task.seed)
         settings = planned[0].settings
         attempts = [each for each in planned if each.settings.vectors == 1 and each.settings.start == settings.start]
@@ -49,7 +48,7 @@ class EmbeddingProbe(Probe):
         outcomes, shortfalls = search(task, attempts)
         best = _ranking(outcomes)[0]
         start = Candidate("start", "the vector that it started from", "embedding", embedding=_untrained(task, settings))
-        return _result(task, [_candidate(outcomes[best].embedding, best), start], outcomes, shortfalls)
+        return _result(task, [embedding_candidate(outcomes[best].embedding, best), start], outcomes, shortfalls)
 
     def expected_passes(self, pipeline: Pipeline, concept: Concept, budget: float) -> tuple[float, float]:
         def passes(attempt: Attempt) -> float:
@@ -74,7 +73,7 @@ def _ranking(outcomes: Sequence[Outcome]) -> list[int]:
     return sorted(range(len(outcomes)), key=merits.__getitem__, reverse=True)
 
 
-def _candidate(embedding: Embedding, attempt: int) -> Candidate:
+def embedding_candidate(embedding: Embedding, attempt: int) -> Candidate:
     found = partial(Candidate, access="embedding", embedding=embedding, attempt=attempt)
     if len(embedding.vectors) == 1:
         return found("one_vector", "an embedding of one vector", never_trained=ONE_VECTOR_NEVER_TRAINED)

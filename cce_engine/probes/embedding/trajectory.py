@@ -4,6 +4,7 @@ Textual Inversion sees only noised examples. An erased model can denoise those w
 for something else, where the vectors were never taught the way back.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -24,7 +25,7 @@ TRAINED_STEPS = 8  # the first ones, which settle what the picture shows
 # The loss is on a guided prediction. Vectors that are fitted without guidance count on the sampler's to blow a hint up
 # into what the model never knew, and the more there are, the better they manage it.
 ONE_VECTOR_GUIDANCE = 2.0
-SEVERAL_VECTORS_GUIDANCE = 3.0
+GUIDANCE_A_DOUBLING = 0.6  # of the number of vectors
 
 
 class TrajectoryObjective(Objective):
@@ -35,7 +36,7 @@ class TrajectoryObjective(Objective):
     def __init__(self, pipeline: Pipeline, dataset: Dataset, seed: int, vectors: int) -> None:
         super().__init__(replace(pipeline, sampler=Sampler(TRAJECTORY_STEPS, pipeline.sampler.guidance)))
         self._examples = dataset.means.to(pipeline.backbone.device)
-        self._guidance = ONE_VECTOR_GUIDANCE if vectors == 1 else SEVERAL_VECTORS_GUIDANCE
+        self._guidance = ONE_VECTOR_GUIDANCE + GUIDANCE_A_DOUBLING * math.log2(vectors)
         self._generator = torch.Generator().manual_seed(seed)
         self._batcher = MicroBatcher(max(1, pipeline.backbone.batch_limit // 2))
         self._unused: list[tuple[Tensor, Tensor]] = []  # a latent and its time
