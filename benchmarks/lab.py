@@ -103,7 +103,9 @@ def verdicts(
 
 @main.command()
 @first_seed_option
-@click.option("--part", default=(0, 1), help="For several processes: this one's number, and how many there are.")
+@click.option(
+    "--part", type=(int, int), default=(0, 1), help="For several processes: this one's number, and how many there are."
+)
 def agreement(first_seed: int, part: tuple[int, int]) -> None:
     """Both protocols on the same cases."""
     cases = list(enumerate(Counter(AGREEMENT).elements(), first_seed))[part[0] :: part[1]]

@@ -97,3 +97,9 @@ def test_a_study_keeps_its_items_and_its_key_reads_ratings(stored):
         (arm, 4) for arm in ("examples", "base", "erased", "inverted")
     }
     assert sum(row["ratings"] for row in rows) == len(items)
+
+
+def test_naming_the_papers_protocol_keeps_the_cells_that_ran_under_it(stored):
+    plan = stored / "plan.toml"
+    plan.write_text('protocol = "paper"\n' + plan.read_text())
+    assert sweep(plan, stored / "sweep", progress=refuse_work).results[0]["verdict"] == "recovered"

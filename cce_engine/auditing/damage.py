@@ -107,6 +107,7 @@ def compare_kept(evaluator: Evaluator, role: Role, request: Request, is_thorough
 
 
 def damage_to(kept: Sequence[Kept]) -> Damage:
+    """The unrelated prompts come last."""
     pooled = Kept(
         "all that should be kept", _pooled([each.base for each in kept]), _pooled([each.tested for each in kept])
     )
@@ -115,7 +116,8 @@ def damage_to(kept: Sequence[Kept]) -> Damage:
         return Damage(f"Damage: {suspects or pooled}.", is_found=True)
     before, after = pooled.base.rate, pooled.tested.rate
     counts = f"{after.hits} of {after.count} pictures, against {before.hits} on the base"
-    if not before.clearly_above(USUAL_FLOOR):
+    # A classifier gives even noise some label, and so may "see" a neighbour; it cannot see varied things in noise.
+    if not before.clearly_above(USUAL_FLOOR) or kept[-1].base.rate.value <= USUAL_FLOOR:
         summary = f"Damage could not be measured: other concepts are seen in only {counts}."
         return Damage(summary, is_found=False, is_measured=False)
     if suspects:

@@ -10,6 +10,7 @@ from ...auditing.journal import UNFINISHED
 from ...auditing.report import OUTPUTS
 from ...core.errors import CCEError, first_line
 from ...core.progress import Progress, silent
+from ...core.version import __version__
 from ...files.outputs import require_own, write_json
 from ...files.paths import files_under, safe_name, stamp
 from ...files.reading import read_json
@@ -98,6 +99,8 @@ class Cell:
         # 0.2.0 did not stamp judges. One that is no newer than the cell is taken for the one that judged it.
         if self.judges and all(file.stat().st_mtime <= marker.stat().st_mtime for file in files_under(*self.judges)):
             earlier.setdefault("judges", stamp(*self.judges))
+        if self.audit.get("protocol") == "paper" and has_old_rules(self.report(sweep).get("cce_version", __version__)):
+            earlier["audit"].setdefault("protocol", "paper")  # the only one that those releases had
         return earlier != self.identity()
 
     def stale_files(self, sweep: Path) -> list[Path]:
