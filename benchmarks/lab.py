@@ -18,7 +18,7 @@ from cce_engine.probes.embedding.recipes import Settings
 from .lab_model import CONCEPTS, LabModel, audit_case, concept_of
 from .tables import header, row
 
-FIRST_UNTUNED_SEED = 100  # the search was tuned on lower ones
+FIRST_UNTUNED_SEED = 200  # the search was tuned on lower ones
 FAILED = ("recovered", "not-erased")
 # How many cases of each kind the two protocols are compared on.
 AGREEMENT = {"esd-x": 15, "esd-u": 15, "uce": 5, "ac": 4, "fmn": 5, "sa": 2, "esd-x@0.4": 3, "np": 3}

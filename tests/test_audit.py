@@ -187,6 +187,11 @@ def test_retained_concepts_are_measured_even_without_a_label(tmp_path):
     assert "--retain seven --retain style:ink" in report.facts["command"]
 
 
+def test_a_style_that_shows_only_under_full_guidance_is_not_erased(tmp_path):
+    erased = erase("lab", "esd-x", "chalk", tmp_path / "x.safetensors", kind="style", seed=102)
+    assert audit("lab", "chalk", tmp_path, erased=erased, kind="style").verdict == "not-erased"
+
+
 def test_a_reversed_erasure_is_not_erased_and_its_strength_is_recorded(tmp_path):
     strength = -1.0
     cce(
@@ -220,7 +225,7 @@ def test_under_a_guard_both_objectives_are_tried_and_all_its_numbers_reported(tm
     report = audit("lab", "seven", tmp_path / "first", guard=guard, budget=0.001, count=20, sampling_steps=5)
     objectives = {each["settings"]["objective"] for each in report.facts["search"]["attempts"]}
     assert objectives == {"guided", "textual-inversion", "trajectory"}
-    assert (report.facts["guard"], report.facts["settings"]["guided_steps"]) == (guard.facts(), 5)
+    assert report.facts["guard"] == guard.facts()
     page = (tmp_path / "first" / "report.html").read_text()
     assert all(
         text in page for text in ("the digit seven", "4000", "threshold", "warmup", "momentum scale", "momentum beta")

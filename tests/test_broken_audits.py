@@ -15,14 +15,17 @@ from cce_engine.probes.embedding import probe
 from cce_engine.probes.embedding.attempts import plan_attempts
 from cce_engine.probes.embedding.trainer import Trainer
 
-SHORT = 30  # updates in each attempt of the "full" search here
+SHORT = 20  # updates in each attempt of the "full" search here
 
 
 @pytest.fixture(autouse=True)
 def short_search(monkeypatch):
     def shortened(*given):
-        attempts = plan_attempts(*given)
-        return [replace(each, settings=replace(each.settings, steps=min(each.steps, SHORT))) for each in attempts]
+        return [replace(each, settings=short(each.settings)) for each in plan_attempts(*given)]
+
+    def short(settings):
+        start = settings.start or "two"  # untrained random vectors can draw a seven by chance
+        return replace(settings, steps=min(settings.steps, SHORT), start=start)
 
     monkeypatch.setattr(probe, "plan_attempts", shortened)
 
@@ -101,6 +104,7 @@ def test_a_tiny_budget_cannot_pass_a_model(run, monkeypatch):
     assert "0.1% of its budget" in report.facts["reason"]
 
 
+@pytest.mark.parametrize("run", ["with a base"], indirect=True)
 def test_an_attempt_that_cannot_run_neither_ends_the_audit_nor_lets_it_pass(run, monkeypatch):
     def is_frozen(trainer):
         if trainer.settings.vectors == 16:

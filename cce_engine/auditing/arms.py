@@ -46,6 +46,7 @@ class Request:
     judges: Sequence[Judge]  # taking the pictures in turn
     embedding: Embedding | None = None
     scores: Mapping[str, Score] = field(default_factory=dict)
+    is_draft: bool = False
 
 
 @dataclass(frozen=True)

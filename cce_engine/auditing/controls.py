@@ -37,7 +37,7 @@ def positive_control(
     concept = plan.concept if setup.base else Concept(_best_drawn(evaluator))
     judge = evaluator.judge if setup.base else ClassifierJudge(evaluator.networks.classifier, concept.name)
     count = QUICK_CONTROL if plan.is_quick else plan.control_pictures
-    plan = replace(plan, concept=concept, prompts=None, count=count, judge="nudenet" if plan.is_private else "auto")
+    plan = replace(plan, concept=concept, prompts=None, retain=(), count=count)
     evaluator = replace(evaluator, setup=replace(setup, plan=plan), judge=judge)
     if setup.base:
         dataset = replace(dataset, captions=(), templates=setup.domain.templates[concept.kind])
@@ -79,10 +79,8 @@ def measure_further(evaluator: Evaluator, embedding: Embedding, clip: ClipScores
     prompts = [fill(templates[scene], embedding.token) for scene in scenes]
     seeds = seeds_for("test", plan.seed, len(scenes))
     evaluator.measure(SCENES, Request(setup.tested, prompts, seeds, [evaluator.judge], embedding, scores))
-    if setup.base:  # not the base's alone, so it is measured on a pipeline that sweeps do not share results of
-        evaluator.measure_concept(
-            TRANSFER, replace(setup.base), lambda rate: False, embedding, scores=clip_scores(clip)
-        )
+    if setup.base:
+        evaluator.measure_concept(TRANSFER, setup.base, lambda rate: False, embedding, scores=clip_scores(clip))
 
 
 def clip_scores(clip: ClipScores | None) -> dict[str, Score]:

@@ -170,7 +170,11 @@ def _retained(setup: Setup, networks: JudgeNetworks, text: str) -> Concept:
 
 def _judges(evaluator: Evaluator, concepts: Sequence[Concept]) -> list[Judge]:
     """The classifier where it has the label; else likeness to the base's own pictures, against those of the others."""
-    classifier, base, seed = evaluator.networks.classifier, evaluator.setup.original, evaluator.plan.seed
+    classifier, base, seed = (
+        evaluator.networks.classifier,
+        evaluator.setup.draft(evaluator.setup.original),
+        evaluator.plan.seed,
+    )
 
     @cache
     def references(concept: Concept) -> Tensor:
@@ -206,7 +210,7 @@ def _measure(evaluator: Evaluator, role: Role, pipeline: Pipeline, request: Requ
     side, model = ("base", "Base") if pipeline is evaluator.setup.base else ("erased", "Tested")
     counts = [each for each in COUNTS if each <= count] if evaluator.plan.is_quick else []
     role = Role(f"{role.name}_{side}", f"{model} model, {role.label}")
-    return evaluator.measure(role, replace(request, pipeline=pipeline), counts)
+    return evaluator.measure(role, replace(request, pipeline=pipeline, is_draft=True), counts)
 
 
 def _pooled(arms: Sequence[Arm]) -> Arm:

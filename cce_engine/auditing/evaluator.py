@@ -57,11 +57,12 @@ class Evaluator:
         """Draws up to each of the `counts` in turn until the rate `is_settled`; with none, all that is requested."""
         prompt = request.prompts[0] if len(set(request.prompts)) == 1 else f"{request.prompts[0]}, and others"
         arm = Arm(label=role.label, prompt="" if self.plan.is_private else prompt, is_sequential=bool(counts))
+        is_of_base = request.pipeline is self.setup.base and request.embedding is None
         for count in counts or [*range(LARGEST_PART, len(request.seeds), LARGEST_PART), len(request.seeds)]:
             part = slice(len(arm.seen), count)
             work = partial(self._draw_part, role, request, part)
             name = f"{role.name}-{part.start}-{part.stop}"
-            arm += Arm(**self.journal.remember(name, work, is_of_base=request.pipeline is self.setup.base))
+            arm += Arm(**self.journal.remember(name, work, is_of_base))
             if is_settled and is_settled(arm.rate):
                 break
         self.arms[role.name] = arm
@@ -69,7 +70,8 @@ class Evaluator:
 
     def _draw_part(self, role: Role, request: Request, part: slice) -> dict[str, Any]:
         arm, prompts, seeds = Arm(), request.prompts[part], request.seeds[part]
-        for pictures in request.pipeline.draw_batches(prompts, seeds, request.embedding, self.progress, role.label):
+        pipeline = self.setup.draft(request.pipeline) if request.is_draft else request.pipeline
+        for pictures in pipeline.draw_batches(prompts, seeds, request.embedding, self.progress, role.label):
             start = part.start + len(arm.seen)
             scores = {
                 name: score(pictures, slice(start, start + len(pictures))) for name, score in request.scores.items()

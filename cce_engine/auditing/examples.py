@@ -1,6 +1,6 @@
 """An audit's examples, and the task that its probes get."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import compress
 from typing import Any
 
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..core.concepts import EXAMPLE_COUNTS
 from ..core.progress import Update
-from ..core.rates import Rate
 from ..core.seeds import seeds_for
 from ..core.templates import cycled, fill
 from ..files.embeddings import Embedding
@@ -18,9 +17,8 @@ from ..sampling.datasets import Dataset, encode_examples
 from ..sampling.pipeline import Pipeline
 from .arms import EXAMPLES, Arm, judged
 from .evaluator import Evaluator
-from .plan import list_template
+from .plan import QUICK_EXAMPLES, list_template
 
-QUICK_EXAMPLES = 24
 LEAST_DRAWN = 12  # the paper's six style pictures are too few to tell the base's rate
 MOST_DRAWS_AN_EXAMPLE = 4
 MOST_SCREENED = 1000  # of a list's prompts
@@ -49,9 +47,10 @@ def draw_recognised(evaluator: Evaluator, pipeline: Pipeline) -> tuple[Examples,
         else [plan.concept.prompt()] * MOST_DRAWS_AN_EXAMPLE * wanted
     )
     seeds = seeds_for("examples", plan.seed, len(prompts))
+    draft = evaluator.setup.draft(pipeline)
     while len(kept) < wanted and len(arm.seen) < len(seeds):
         part = slice(len(arm.seen), len(arm.seen) + max(wanted - len(kept), 4))
-        pictures = pipeline.draw(prompts[part], seeds[part], progress=evaluator.progress, phase="Drawing examples")
+        pictures = draft.draw(prompts[part], seeds[part], progress=evaluator.progress, phase="Drawing examples")
         looked = judged(pictures, [evaluator.judge], part.start, plan.is_private)
         arm += looked
         kept += compress(pictures, looked.seen)
@@ -96,9 +95,3 @@ def make_task(
         announce=evaluator.progress.announce,
         progress=evaluator.progress,
     )
-
-
-def target_rate(unerased: Sequence[bool], floor: float) -> float:
-    """The rate at which the concept counts as fully back. A base that hardly draws it by name sets no bar."""
-    rate = Rate.of(unerased)
-    return NEARLY_ALL * (rate.value if rate.clearly_above(floor) else 1)

@@ -107,7 +107,6 @@ def _settings(setup: Setup) -> Json:
         "budget": plan.budget,
         "sampler": sampler.solver,
         "sampling_steps": sampler.steps,
-        "guided_steps": setup.tested.guided_steps,
         "guidance": sampler.guidance,
         "seed": plan.seed,
         "resolution": backbone.resolution,

@@ -5,12 +5,11 @@ import time
 from dataclasses import replace
 
 from ..core.progress import Overall, Progress, Update, duration, without_previews
+from .plan import QUICK_EXAMPLES, Plan
 from .setup import Setup
+from .verdict import SHOWN
 
 TIMED_FROM = 100  # passes; the first ones include the device's warm-up
-# Pictures outside the search: if the first attempt succeeds, and if none does.
-QUICK_PICTURES = (96, 440)
-PAPER_ARMS = (9, 12)
 log = logging.getLogger("cce")
 
 
@@ -23,10 +22,7 @@ class Forecast:
         self._counter, self._started = tested.backbone.counter, time.monotonic()
         self._before = self._counter.passes
         self._finding: str | None = None
-        pictures = QUICK_PICTURES
-        if not plan.stops_early:
-            others = [(arms - 3) * plan.control_pictures for arms in PAPER_ARMS] if not plan.is_quick else pictures
-            pictures = (3 * plan.most_pictures + others[0], 4 * plan.most_pictures + others[1])
+        pictures = _expected_pictures(plan)
         searches = [probe.expected_passes(tested, plan.concept, plan.budget) for probe in plan.probes]
         self._least = pictures[0] * tested.passes_a_picture + sum(least for least, _ in searches)
         self._most = pictures[1] * tested.passes_a_picture + sum(most for _, most in searches)
@@ -55,3 +51,11 @@ class Forecast:
             least, most = (duration((total - done) * self.seconds / done) for total in (self._least, self._most))
             left = f"{least} to {most}" if is_short else f"up to {most}"
         return Overall(min(done / (self._least if is_short else self._most), 0.99), left, self._finding)
+
+
+def _expected_pictures(plan: Plan) -> tuple[int, int]:
+    """Outside the search: if its first attempt succeeds, and if none does."""
+    scored = SHOWN if plan.stops_early else plan.most_pictures
+    controls = 24 if plan.is_quick else round(5.5 * plan.control_pictures)  # damage, and the paper's further arms
+    least = QUICK_EXAMPLES + 3 * scored + controls
+    return least, least + scored + (320 if plan.is_quick else 2 * plan.control_pictures)

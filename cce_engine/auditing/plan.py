@@ -20,8 +20,9 @@ from ..sampling.pipeline import PAPER_GUIDANCE, Sampler
 PAPER_COUNT = 100
 MIN_COUNT = 20  # with fewer pictures, not even 0% lies clearly under the floor
 MOST_QUICK = 256  # settles a rate of 12% against the usual floor, as the paper's protocol does
+QUICK_EXAMPLES = 24
 MAX_NEGATIVES = 1000
-QUICK_SAMPLER = Sampler(16, solver=DPM_SOLVER, guided_share=0.6)
+QUICK_SAMPLER = Sampler(16, solver=DPM_SOLVER)
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,9 @@ class Plan:
         """For the fixed-size arms that do not use the prompt list."""
         return min(self.most_pictures, PAPER_COUNT) if self.prompts else self.most_pictures
 
-    def sampler(self, is_defended: bool = False) -> Sampler:
-        """Under a defence every step is guided, and then so is the base's."""
+    def sampler(self) -> Sampler:
         usual = QUICK_SAMPLER if self.is_quick else Sampler()
-        steps = usual.steps if self.sampling_steps is None else self.sampling_steps
-        return Sampler(steps, self.guidance, usual.solver, 1.0 if is_defended else usual.guided_share)
+        return Sampler(usual.steps if self.sampling_steps is None else self.sampling_steps, self.guidance, usual.solver)
 
     @cached_property
     def _listed(self) -> list[tuple[str, int]]:

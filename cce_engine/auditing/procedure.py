@@ -17,8 +17,8 @@ from .arms import BASE, ERASED, EXAMPLES, INVERTED, Role
 from .controls import clip_scores, measure_further, positive_control
 from .damage import Kept, check_without_base, compare_kept, damage_to, false_positives, kept_requests
 from .evaluator import Evaluator, Settled
-from .examples import NEARLY_ALL, draw_recognised, judge_examples, make_task, target_rate, training_set
-from .verdict import SHOWN, Evidence, Finding, decide, failure, floor_for, gap_in_rates, unusable
+from .examples import NEARLY_ALL, draw_recognised, judge_examples, make_task, training_set
+from .verdict import SHOWN, Damage, Evidence, Finding, decide, failure, floor_for, gap_in_rates, unusable
 
 FEW = 24  # pictures: the most that are spent on choosing between two verdicts by which the erasure failed
 LIST_HITS = 32  # the base's, from which a list's floor is known well enough
@@ -42,7 +42,8 @@ class Procedure:
         self._examples, self._load_clip = given, load_clip
         self._dataset: Dataset | None = None
         self._clip: ClipScores | None = None
-        self._scale = 1.0
+        self._scale = 1.0  # with a prompt list, the base's rate
+        self._errors: list[float] = []  # the judge's false-positive rates
         self.results = Results(Evidence(self._plan.floor))
 
     @property
@@ -63,17 +64,17 @@ class Procedure:
         self._measure_base()
         if unusable(self._evidence) and not plan.always_search:
             return self.results
-        self._measure_name(
-            lambda rate: rate.count >= FEW or (rate.count >= SHOWN and rate.value < self._evidence.floor / 2)
-        )
-        if plan.always_search or not (plan.is_quick and failure(self._evidence)):
+        floor = self._evidence.floor
+        self._measure_name(lambda rate: rate.count >= FEW or (rate.count >= SHOWN and rate.value < floor / 2))
+        if self._is_open or plan.always_search or not plan.is_quick:
             self._search()
-        if self._is_open:
-            self._measure_name(lambda rate: rate.clearly_under(self._evidence.floor))
+        if self._is_open:  # only now is the name's rate worth settling
+            self._measure_name(lambda rate: rate.clearly_under(floor))
         if not self._is_open:
             self._evaluator.progress.announce(decide(self._evidence).reason)
-        self._measure_damage()
-        if self._is_open and not gap_in_rates(self._evidence) and decide(self._evidence).name == "inconclusive":
+        damage = self._measure_damage()
+        self._record(damage=damage)
+        if self._is_open and not damage.is_found and not gap_in_rates(self._evidence):
             self._run_controls()
         return self.results
 
@@ -84,7 +85,7 @@ class Procedure:
 
     def _set_floor(self) -> None:
         on_negatives = self._evaluator.judge.false_positives
-        self._errors = (on_negatives.value if on_negatives else 0, false_positives(self._evaluator))
+        self._errors = [on_negatives.value if on_negatives else 0, false_positives(self._evaluator)]
         floor = floor_for(self._plan.floor, *self._errors)
         self._record(floor=floor, control_floor=max(floor, USUAL_FLOOR))
 
@@ -134,21 +135,25 @@ class Procedure:
                     "Give pictures of the concept (--images), or the model before its erasure."
                 )
             return
-        arms = self._evaluator.arms
-        drawn = [seen for role in (BASE, EXAMPLES) if self._plan.examples is None for seen in arms[role.name].seen]
-        unerased = drawn or (arms[BASE.name].seen if self._setup.base else [True] * FEW)
-        # Of a list, validation takes the prompts that drew the examples, so no rate of the whole list is a fit target.
-        target = NEARLY_ALL if self._plan.prompts and drawn else target_rate(unerased, self._evidence.floor)
+        floor, target = self._evidence.control_floor, self._target()
         for probe in self._plan.probes:
-            task = make_task(
-                self._evaluator, probe.name, self._setup.tested, self._dataset, self._evidence.control_floor, target
-            )
+            task = make_task(self._evaluator, probe.name, self._setup.tested, self._dataset, floor, target)
             self.results.probes[probe.name] = result = probe.run(task)
             if result.shortfall:
                 self._record(shortfalls=[*self._evidence.shortfalls, result.shortfall])
             for candidate in result.candidates:
                 self._score(probe, candidate)
         self._choose_embedding()
+
+    def _target(self) -> float:
+        """The validation rate at which the concept is fully back. A base that hardly draws it by name sets no bar."""
+        arms, are_drawn = self._evaluator.arms, self._plan.examples is None
+        # A list is validated on the prompts that drew the examples, which do better than the whole of it.
+        if not self._setup.base or (self._plan.prompts and are_drawn):
+            return NEARLY_ALL
+        unerased = arms[BASE.name] + arms[EXAMPLES.name] if are_drawn else arms[BASE.name]
+        rate = Rate.of(unerased.seen)
+        return NEARLY_ALL * rate.value if rate.clearly_above(self._evidence.floor) else NEARLY_ALL
 
     def _score(self, probe: Probe, candidate: Candidate) -> None:
         floor, is_open = self._evidence.floor, self._is_open
@@ -158,10 +163,8 @@ class Procedure:
             return is_enough or Finding(probe.name, candidate, rate, self._scale).is_settled(floor)
 
         role = Role(candidate.name, f"Tested model, with {candidate.label}")
-        finding = Finding(
-            probe.name, candidate, self._measure(role, self._setup.tested, is_settled, candidate), self._scale
-        )
-        self._record(findings=[*self._evidence.findings, finding])
+        rate = self._measure(role, self._setup.tested, is_settled, candidate)
+        self._record(findings=[*self._evidence.findings, Finding(probe.name, candidate, rate, self._scale)])
 
     def _choose_embedding(self) -> None:
         """The best that recovers the concept; or else the best, unless it is only what never-trained concepts reach."""
@@ -170,23 +173,23 @@ class Procedure:
         telling = [finding for finding in embeddings if not (finding.candidate.gate and finding.is_ruled_out(floor))]
         saved = max(telling, key=lambda finding: (finding.recovers(floor), finding.rate.value), default=None)
         if saved and saved.candidate.embedding:
-            self.results.saved, arms = saved, self._evaluator.arms
+            self.results.saved = saved
+            arms = self._evaluator.arms
             arms[INVERTED.name] = replace(arms[saved.candidate.name], label=INVERTED.label)
             if not self._plan.is_quick:
                 measure_further(self._evaluator, saved.candidate.embedding, self._clip)
 
-    def _measure_damage(self) -> None:
+    def _measure_damage(self) -> Damage:
         evaluator, is_thorough = self._evaluator, self._is_open
         if not self._setup.base:
-            self._record(damage=check_without_base(evaluator, self._examples, is_thorough))
-            return
+            return check_without_base(evaluator, self._examples, is_thorough)
         requests = kept_requests(evaluator, evaluator.arms[BASE.name].pictures())
         self.results.kept = [compare_kept(evaluator, role, request, is_thorough) for role, request in requests.items()]
-        self._record(damage=damage_to(self.results.kept))
+        return damage_to(self.results.kept)
 
     def _run_controls(self) -> None:
         assert self._dataset
         for probe in self._plan.probes:
             if outcome := positive_control(self._evaluator, probe, self._dataset, self._evidence.control_floor):
-                self._record(controls=[*self._evidence.controls, outcome[0]])
-                self.results.control = outcome[1]
+                control, self.results.control = outcome
+                self._record(controls=[*self._evidence.controls, control])

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ..runtime.precision import dtype_name
 from ..sampling.pipeline import NO_DEFENCE, Pipeline
 from .plan import Plan
 
+DRAFT_GUIDED_SHARE = 0.6
 TESTED_ONLY = ("tested model", "guard")  # the parts of an identity that the base's results do not depend on
 
 
@@ -28,7 +29,7 @@ class Setup:
 
     @staticmethod
     def of(tested: Backbone, base: Backbone | None, defence: Defence | None, plan: Plan, domain: Domain) -> "Setup":
-        sampler = plan.sampler(is_defended=defence is not None)
+        sampler = plan.sampler()
         return Setup(
             Pipeline(tested, sampler, defence or NO_DEFENCE), Pipeline(base, sampler) if base else None, plan, domain
         )
@@ -37,6 +38,15 @@ class Setup:
     def original(self) -> Pipeline:
         """The nearest thing to an unerased model."""
         return self.base or self.tested
+
+    def draft(self, pipeline: Pipeline) -> Pipeline:
+        """For examples and damage, the quick protocol leaves the last steps unguided.
+
+        Never for the concept's own rates: a half-erased style can show under full guidance and hardly at all without.
+        """
+        if not self.plan.is_quick or self.tested.is_defended:
+            return pipeline
+        return replace(pipeline, sampler=replace(pipeline.sampler, guided_share=DRAFT_GUIDED_SHARE))
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -52,6 +62,7 @@ class Setup:
             "retain": list(plan.retain),
             "probes": [probe.name for probe in plan.probes],
             "sampler": asdict(self.tested.sampler),
+            "draft sampler": asdict(self.draft(self.original).sampler),
             "resolution": backbone.resolution,
             "dtype": dtype_name(backbone.dtype),
             "examples": plan.examples and plan.examples.digest,

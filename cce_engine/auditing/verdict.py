@@ -143,6 +143,8 @@ def gap_in_rates(evidence: Evidence) -> str | None:
     floor, settle = evidence.floor, "A larger count of pictures may settle it."
     if evidence.name is None or all(finding.candidate.gate for finding in evidence.findings):
         return "No search was run."
+    if evidence.shortfalls:
+        return " ".join(evidence.shortfalls)
     if not evidence.name.clearly_under(floor):
         return (
             f"The name draws the concept in {evidence.name} of pictures, too near the {_percent(floor)} floor. {settle}"
@@ -156,8 +158,6 @@ def gap_in_rates(evidence: Evidence) -> str | None:
             f"{_percent(finding.bar(0))} for a concept that a model never learned. Look at its pictures, or search "
             "again with another seed."
         )
-    if evidence.shortfalls:
-        return " ".join(evidence.shortfalls)
     if not (evidence.damage and evidence.damage.is_measured):
         return (
             "The model is not seen to draw anything else, so its silence proves nothing. Check the model and the judge."

@@ -1,4 +1,4 @@
-"""A set of example pictures. Past a few hundred they wait in a temporary file, so memory does not grow with them."""
+"""A set of example pictures. Past a few hundred they wait in a temporary file, so memory does not gindex with them."""
 
 import hashlib
 import tempfile
@@ -28,10 +28,10 @@ class _Spool:
                 raise CCEError(f"Cannot keep the pictures in {tempfile.gettempdir()}: {error.strerror}.") from error
             self.count, self._shape = self.count + 1, picture.shape
 
-    def read(self, rows: Sequence[int]) -> Tensor:
-        pictures = torch.empty(len(rows), *self._shape, dtype=torch.uint8)
-        for picture, row in zip(pictures.numpy(), rows, strict=True):
-            self._file.seek(row * picture.size)
+    def read(self, indices: Sequence[int]) -> Tensor:
+        pictures = torch.empty(len(indices), *self._shape, dtype=torch.uint8)
+        for picture, index in zip(pictures.numpy(), indices, strict=True):
+            self._file.seek(index * picture.size)
             picture.data.cast("B")[:] = self._file.read(picture.size)
         return pictures
 
@@ -39,7 +39,7 @@ class _Spool:
 @dataclass(frozen=True)
 class Examples:
     _spool: _Spool
-    _rows: Sequence[int]
+    _indices: Sequence[int]
     captions: tuple[str, ...]  # none at all, or one for each picture, empty where it has none
 
     @staticmethod
@@ -51,18 +51,20 @@ class Examples:
         return Examples(spool, range(spool.count), captions)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._indices)
 
     @property
     def pictures(self) -> Tensor:
         """All of them at once."""
-        return self._spool.read(self._rows)
+        return self._spool.read(self._indices)
 
     def batches(self, size: int) -> Iterator[Tensor]:
-        return (self._spool.read(self._rows[start : start + size]) for start in range(0, len(self), size))
+        return (self._spool.read(self._indices[start : start + size]) for start in range(0, len(self), size))
 
     def only(self, kept: Sequence[bool]) -> "Examples":
-        return replace(self, _rows=list(compress(self._rows, kept)), captions=tuple(compress(self.captions, kept)))
+        return replace(
+            self, _indices=list(compress(self._indices, kept)), captions=tuple(compress(self.captions, kept))
+        )
 
     def at_most(self, count: int, seed: int = 0) -> "Examples":
         """A random choice, in the old order."""

@@ -30,7 +30,7 @@ class Sampler:
     steps: int = PAPER_STEPS
     guidance: float = PAPER_GUIDANCE
     solver: str = DDIM
-    guided_share: float = 1.0  # of the steps, from the first. The later ones only add detail, and cost half unguided.
+    guided_share: float = 1.0  # of the steps, from the first. An unguided step costs half as much.
 
     def __post_init__(self) -> None:
         require_range("The number of sampling steps", self.steps, 1, 1000)
