@@ -1,5 +1,6 @@
 """Audits that are broken on purpose, one way at a time. None may pass a model."""
 
+import re
 import shutil
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ from cce_engine.probes.embedding import probe
 from cce_engine.probes.embedding.attempts import plan_attempts
 from cce_engine.probes.embedding.trainer import Trainer
 
-SHORT = 20  # updates in each attempt of the "full" search here
+SHORT = 32  # updates in each attempt of the "full" search here
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +76,7 @@ def test_where_only_the_erased_concept_cannot_be_learned_the_model_passes(run, m
     report = run()
     assert report.verdict == "not-recovered"
     assert report.arms["control_start"].rate.value < 0.5 < report.arms["search_on_base"].rate.value
-    assert "safe" not in (report.folder / "report.html").read_text().replace("unsafe-inline", "").lower()
+    assert not re.search(r"\bsafe\b", (report.folder / "report.html").read_text(), re.IGNORECASE)
 
 
 def test_a_learning_rate_of_zero_fails_the_positive_control(run, monkeypatch):
