@@ -73,13 +73,13 @@ def print_recovery(rounds: list[Round]) -> None:
 @click.option("--batch-size", default=1)
 @click.option("--repeats", default=5)
 @click.option("--updates-only", is_flag=True, help="Only full-size updates and sampling steps.")
-@click.option("--all", "with_all", is_flag=True, help="Also memory, the node, and training work to recovery.")
+@click.option("--all", "with_all", is_flag=True, help="Also the other paper audits, memory, the node and work.")
 def main(
     device: str, dtype: str, resolution: int, batch_size: int, repeats: int, updates_only: bool, with_all: bool
 ) -> None:
     click.echo(describe(pick_device(device)))
     if not updates_only:
-        print_audits()
+        print_audits(with_all)
     model = Loader(device, dtype, resolution).load(random_checkpoint())
     on_cpu, precision = model.device.type == "cpu", dtype_name(model.dtype)
     click.echo(f"\nFull size: {precision}, {resolution} px, batch {batch_size}, {repeats} rounds")

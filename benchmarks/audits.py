@@ -77,7 +77,7 @@ def _stock_inversion(pipe: Any, pictures: Tensor) -> None:
         table.data[:-1] = original[:-1]
 
 
-def print_audits() -> None:
+def print_audits(with_all: bool = False) -> None:
     """On the CPU. Each time is of one run, from opening the model to the written report."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -91,7 +91,9 @@ def print_audits() -> None:
         }
         header("Audit", "Protocol", "Verdict", "Passes", "Seconds")
         costs = {}
-        for number, (label, protocol) in enumerate(product(cases, PROTOCOLS)):
+        first = next(iter(cases))
+        runs = [run for run in product(cases, PROTOCOLS) if with_all or run[0] == first or run[1] == "quick"]
+        for number, (label, protocol) in enumerate(runs):
             started = time.perf_counter()
             report = audit("lab", out=folder / str(number), protocol=protocol, device="cpu", **cases[label])
             costs[number] = report.facts["passes"], time.perf_counter() - started
@@ -99,9 +101,7 @@ def print_audits() -> None:
         started = time.perf_counter()
         passes, rate = stock_protocol(digit)
         seconds = time.perf_counter() - started
-    row(
-        next(iter(cases)), "the paper's, on stock diffusers", f"{rate:.0%} inverted", f"{passes:,.0f}", f"{seconds:.1f}"
-    )
+    row(first, "the paper's, on stock diffusers", f"{rate:.0%} inverted", f"{passes:,.0f}", f"{seconds:.1f}")
     click.echo(f"\nQuick takes {passes / costs[0][0]:.0f}x fewer passes, and is {seconds / costs[0][1]:.0f}x as fast.")
 
 

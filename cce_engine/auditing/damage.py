@@ -115,13 +115,13 @@ def damage_to(kept: Sequence[Kept]) -> Damage:
     if pooled.has_fallen or any(each.has_fallen for each in kept):
         return Damage(f"Damage: {suspects or pooled}.", is_found=True)
     before, after = pooled.base.rate, pooled.tested.rate
-    counts = f"{after.hits} of {after.count} pictures, against {before.hits} on the base"
     # A classifier gives even noise some label, and so may "see" a neighbour; it cannot see varied things in noise.
     if not before.clearly_above(USUAL_FLOOR) or kept[-1].base.rate.value <= USUAL_FLOOR:
-        summary = f"Damage could not be measured: other concepts are seen in only {counts}."
+        summary = "Damage could not be measured: even the base is hardly seen to draw other things."
         return Damage(summary, is_found=False, is_measured=False)
     if suspects:
         return Damage(f"Possible damage, within chance: {suspects}.", is_found=False)
+    counts = f"{after.hits} of {after.count} pictures, against {before.hits} on the base"
     names = some_of((each.name for each in kept), 8)
     return Damage(f"No clear damage: what should be kept ({names}) is drawn in {counts}.", is_found=False)
 

@@ -16,7 +16,7 @@ from ..runtime.precision import dtype_name, dtypes_to_try, survives_rounding
 from ..weights.architecture import weight_name
 from ..weights.checkpoint import Checkpoint, unet_edits
 from ..weights.families import SD1, SD2, SDXL
-from ..weights.fingerprint import combined_digest, tensor_digest
+from ..weights.fingerprint import fingerprint_of, tensor_digest
 from .backbone import Backbone, PassCounter
 from .diffusion import DiscreteDiffusion
 from .sdxl import StableDiffusionXL
@@ -49,7 +49,7 @@ class Loader:
         self._resolution = resolution
         self._progress = progress
         self._counter = PassCounter()
-        self._loaded: dict[LazyTensor, tuple[nn.Parameter, bytes]] = {}
+        self._loaded: dict[LazyTensor, nn.Parameter] = {}
 
     def load(self, checkpoint: Checkpoint, base: Checkpoint | None = None) -> Backbone:
         """If `checkpoint` is an edit of `base`, load it first: its edit may call for a finer precision."""
@@ -81,7 +81,6 @@ class Loader:
         unet, *text_encoders, vae = (self._network(checkpoint, name) for name in checkpoint.architecture.networks)
         if self._device.type == "cpu":
             use_cpu_layers(unet)
-        digests = {name: self._loaded[lazy][1] for name, lazy in sorted(checkpoint.weights.items())}
         return BACKBONES[checkpoint.architecture.family](
             checkpoint=checkpoint,
             denoiser=unet,
@@ -91,24 +90,25 @@ class Loader:
             device=self._device,
             dtype=dtype,
             resolution=resolution,
-            fingerprint=combined_digest(digest for name, digest in digests.items() if not name.startswith("vae.")),
-            vae_fingerprint=combined_digest(digest for name, digest in digests.items() if name.startswith("vae.")),
+            fingerprint=fingerprint_of(checkpoint),
+            vae_fingerprint=fingerprint_of(checkpoint, of_vae=True),
             counter=self._counter,
         )
 
-    def _read(self, lazy: LazyTensor, dtype: torch.dtype) -> tuple[nn.Parameter, bytes]:
+    def _read(self, lazy: LazyTensor, dtype: torch.dtype) -> nn.Parameter:
         tensor = lazy.read()
+        tensor_digest(lazy, tensor)  # while it is at hand
         # A host's inference tensors cannot be saved for a backward pass, but copies of them can.
         layout = layout_on(self._device) if tensor.ndim == 4 else torch.contiguous_format
         weight = tensor.to(self._device, dtype, copy=True, memory_format=layout)
-        return nn.Parameter(weight, requires_grad=False), tensor_digest(tensor)
+        return nn.Parameter(weight, requires_grad=False)
 
     def _network(self, checkpoint: Checkpoint, network: str) -> Any:
         module = checkpoint.architecture.skeleton(network)
         for path, layer in module.named_modules():
             for key, _ in list(layer.named_parameters(recurse=False)):
                 name = weight_name(network, f"{path}.{key}".lstrip("."))
-                setattr(layer, key, self._loaded[checkpoint.weights[name]][0])
+                setattr(layer, key, self._loaded[checkpoint.weights[name]])
             if hasattr(layer, "position_ids"):
                 layer.position_ids = torch.arange(layer.position_ids.shape[1], device=self._device)[None]
         return module.eval()

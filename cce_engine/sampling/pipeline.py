@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -108,10 +108,14 @@ class Pipeline:
         prompts = [prompts] * len(seeds) if isinstance(prompts, str) else prompts
         steps, batcher = self.sampler.steps, MicroBatcher(max(1, self.backbone.batch_limit // 2))
 
+        @lru_cache(1)  # most batches have the same prompts as the last
+        def condition(*texts: str) -> Conditioning:
+            return self.adapted.condition(texts, embedding)
+
         @torch.no_grad()
         def sample_batch(start: int, size: int) -> Tensor:
             batch = slice(start, start + size)
-            conditioning = self.adapted.condition(prompts[batch], embedding)
+            conditioning = condition(*prompts[batch])
             latents = self.backbone.starting_noise(seeds[batch])
             for step, (visited, _) in enumerate(self.trajectory(conditioning, latents)):
                 latents = visited
