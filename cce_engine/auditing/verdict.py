@@ -153,10 +153,10 @@ def gap_in_rates(evidence: Evidence) -> str | None:
         found = f"With {finding.candidate.label}, the model draws the concept in {finding.rate} of pictures."
         if finding.bar(floor) == floor and not finding.candidate.gate:
             return f"{found} That is too near the {_percent(floor)} floor. {settle}"
+        needed = _percent(max(finding.candidate.gate, finding.bar(floor)))
         return (
-            f"{found} That is too much for a pass, but no proof of memory: such a search can reach "
-            f"{_percent(finding.bar(0))} for a concept that a model never learned. Look at its pictures, or search "
-            "again with another seed."
+            f"{found} That is too much for a pass. But such a search can also teach a model what it never knew, so it "
+            f"counts as a recovery only from {needed}. Look at its pictures, or search again with another seed."
         )
     if not (evidence.damage and evidence.damage.is_measured):
         return (
