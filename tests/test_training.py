@@ -7,17 +7,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cce_engine import CCEError, invert, lab, make_guard
+from cce_engine.api.invert import train
 from cce_engine.backbones.backbone import Backbone
 from cce_engine.backbones.loader import Loader
 from cce_engine.core.concepts import Concept
 from cce_engine.core.domain import GENERAL
 from cce_engine.core.errors import TrainingError
+from cce_engine.core.progress import silent
 from cce_engine.lab.settings import DOMAIN
 from cce_engine.probes.embedding.batches import Batches
 from cce_engine.probes.embedding.recipes import PAPER, Settings
 from cce_engine.probes.embedding.trainer import Trainer
 from cce_engine.runtime.draws import stratified
 from cce_engine.sampling.pipeline import NO_DEFENCE, Pipeline
+from cce_engine.weights.checkpoint import open_checkpoint
 
 SEVEN = Concept("seven")
 
@@ -64,6 +67,13 @@ def test_one_vector_starts_on_single_pictures_unless_a_batch_size_is_given(base,
     )
     assert (grown.pictures, asked.pictures, several.pictures) == (2 + 6 * 4, 8 * 4, 8 * 4)
     assert grown.vectors.norm() <= 3.001 * base.text.word_norm
+
+
+def test_one_vector_is_kept_shorter_on_sdxl(shaped, sevens):
+    backbone = Loader("cpu").load(open_checkpoint(shaped))
+    trainer = train(Pipeline(backbone), sevens.at_most(4), SEVEN, Settings(steps=3, learning_rate=100), silent)
+    longest = {"sd2": 3, "sdxl": 1.5}[shaped.name]
+    assert trainer.vectors.norm().item() == pytest.approx(longest * backbone.text.word_norm, rel=1e-3)
 
 
 def test_the_paper_recipe_is_appendix_a(base):

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,8 @@ class PassCounter:
 
 @dataclass(frozen=True)
 class Backbone(ABC):
+    # In word lengths. A learned vector that grows past this begins to draw what the model never learned.
+    longest_vector: ClassVar[float] = 3
     checkpoint: Checkpoint
     denoiser: Any
     vae: Any

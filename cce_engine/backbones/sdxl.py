@@ -8,6 +8,8 @@ from .stable_diffusion import StableDiffusion
 
 
 class StableDiffusionXL(StableDiffusion):
+    longest_vector = 1.5  # through the pooled output, a word also reaches every residual block
+
     def condition_ids(self, ids: Tensor, vectors: Tensor | None = None) -> Conditioning:
         architecture = self.checkpoint.architecture
         ends = (ids == self.text.tokenizer.eos_token_id).int().argmax(1)

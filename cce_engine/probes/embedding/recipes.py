@@ -27,13 +27,13 @@ class Recipe:
     # The loss is the error in the velocity, but at most this many times that in the noise. None: the model's own.
     weight_cap: float | None = 1
     normalises_gradient: bool = False
-    longest: float | None = None  # in word lengths
+    limits_length: bool = False  # to the backbone's `longest_vector`
 
 
 PAPER = Recipe(1000, None, (0.9, 0.999), weight_decay=0.01, is_scheduled=False, weight_cap=None)
 # The prompt acts at high noise, where the error in the noise is tiny; and a long vector turns only slowly.
 # More updates bring no more erased concepts back, and begin to draw ones that the model never learned.
-TUNED = Recipe(200, 1.0, (0.5, 0.99), weight_cap=10, normalises_gradient=True, longest=3)
+TUNED = Recipe(200, 1.0, (0.5, 0.99), weight_cap=10, normalises_gradient=True, limits_length=True)
 # Several vectors that are trained like one learn to draw what the model never knew.
 SEVERAL_VECTORS = Recipe(500, 0.5, (0.9, 0.99))
 

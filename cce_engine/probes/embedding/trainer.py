@@ -59,8 +59,8 @@ class Trainer:
         word_norm = self._backbone.text.word_norm
         if settings.length:
             self.vectors.data = F.normalize(self.vectors.data, dim=1) * settings.length * word_norm
-        elif self._recipe.longest:
-            self.vectors.data.renorm_(2, 0, self._recipe.longest * word_norm)
+        elif self._recipe.limits_length:
+            self.vectors.data.renorm_(2, 0, self._backbone.longest_vector * word_norm)
 
     def run(
         self, progress: Progress = silent, until: int | None = None, phase: str = "Inverting", previews: bool = False
