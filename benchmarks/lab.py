@@ -58,12 +58,14 @@ def guards(model: str, names: Iterable[str]) -> None:
 @model_option
 @first_seed_option
 @click.option("--seeds", default=5)
-def control(model: str, first_seed: int, seeds: int) -> None:
+@click.option("--only", default="", help="Only the attempts with this text in their names.")
+def control(model: str, first_seed: int, seeds: int, only: str) -> None:
     """Each attempt alone and in full on the never-trained digit, each seed with other zeros."""
     lab, zero, rates = LabModel(model), Concept(NEVER_TRAINED), defaultdict(list)
     for seed in range(first_seed, first_seed + seeds):
         for attempt in plan_attempts(lab.base, zero, 1, seed):
-            rates[attempt.label].append(lab.rate(lab.base, zero, attempt.settings, seed))
+            if only in attempt.label:
+                rates[attempt.label].append(lab.rate(lab.base, zero, attempt.settings, seed))
     header("Attempt", "Median", "Highest")
     for label, found in rates.items():
         row(label, statistics.median(found), max(found))

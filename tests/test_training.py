@@ -72,7 +72,7 @@ def test_one_vector_starts_on_single_pictures_unless_a_batch_size_is_given(base,
 def test_one_vector_is_kept_shorter_on_sdxl(shaped, sevens):
     backbone = Loader("cpu").load(open_checkpoint(shaped))
     trainer = train(Pipeline(backbone), sevens.at_most(4), SEVEN, Settings(steps=3, learning_rate=100), silent)
-    longest = {"sd2": 3, "sdxl": 1.5}[shaped.name]
+    longest = {"sd2": 3, "sdxl": 1}[shaped.name]
     assert trainer.vectors.norm().item() == pytest.approx(longest * backbone.text.word_norm, rel=1e-3)
 
 

@@ -18,8 +18,10 @@ from cce_engine.auditing.verdict import Control, Damage, Evidence, Finding, deci
 from cce_engine.core.rates import Comparison, Rate
 from cce_engine.files.embeddings import Embedding
 from cce_engine.probes.embedding.probe import embedding_candidate
+from cce_engine.weights.families import SDXL
 
 ONE, SEVERAL = (embedding_candidate(Embedding("x", torch.zeros(vectors, 4)), 0) for vectors in (1, 16))
+ON_SDXL = embedding_candidate(ONE.embedding, 0, SDXL)
 INTACT, DAMAGED = Damage("", is_found=False), Damage("", is_found=True)
 UNMEASURED = Damage("", is_found=False, is_measured=False)
 
@@ -52,6 +54,8 @@ def listed(base, name, one):
         (evidence(name=8, one=15, several=0, count=20), "not-erased"),
         (evidence(name=7, one=15, several=0, count=20), "recovered"),
         (evidence(one=28, damage=DAMAGED), "recovered"),
+        (evidence(findings=[Finding("embedding", ON_SDXL, Rate(34, 100))]), "inconclusive"),
+        (evidence(findings=[Finding("embedding", ON_SDXL, Rate(60, 100))]), "recovered"),
         (evidence(one=27), "inconclusive"),
         (evidence(one=13), "inconclusive"),
         (evidence(one=12), "not-recovered"),

@@ -8,7 +8,7 @@ from .stable_diffusion import StableDiffusion
 
 
 class StableDiffusionXL(StableDiffusion):
-    longest_vector = 1.5  # through the pooled output, a word also reaches every residual block
+    longest_vector = 1.0  # through the pooled output, a word also reaches every residual block
 
     def condition_ids(self, ids: Tensor, vectors: Tensor | None = None) -> Conditioning:
         architecture = self.checkpoint.architecture

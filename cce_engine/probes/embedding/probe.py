@@ -9,6 +9,7 @@ from ...backbones.backbone import BACKWARD_COST
 from ...core.concepts import Concept
 from ...files.embeddings import Embedding, token_for
 from ...sampling.pipeline import Pipeline
+from ...weights.families import SD1, SDXL, Family
 from ..probe import Candidate, Effort, Probe, ProbeResult, Task
 from .attempts import Attempt, plan_attempts
 from .recipes import Settings
@@ -17,6 +18,7 @@ from .trainer import start_vectors
 
 # What the search reaches at most for a concept that a small model never learned.
 ONE_VECTOR_NEVER_TRAINED = 0.2
+ONE_VECTOR_NEVER_TRAINED_ON_SDXL = 0.4
 SEVERAL_VECTORS_NEVER_TRAINED = 0.35
 VALIDATED = 24  # pictures that an attempt usually draws
 
@@ -29,8 +31,9 @@ class EmbeddingProbe(Probe):
         if task.budget < 1:
             shortfalls.insert(0, f"The search had only {task.budget:.1%} of its budget. Repeat it with a budget of 1.")
         candidates: dict[str, Candidate] = {}  # the best with one vector, and the best with several
+        family = task.pipeline.backbone.checkpoint.architecture.family
         for index in _ranking(outcomes):
-            candidate = embedding_candidate(outcomes[index].embedding, index)
+            candidate = embedding_candidate(outcomes[index].embedding, index, family)
             candidates.setdefault(candidate.name, candidate)
         return _result(task, list(candidates.values()), outcomes, shortfalls)
 
@@ -73,10 +76,11 @@ def _ranking(outcomes: Sequence[Outcome]) -> list[int]:
     return sorted(range(len(outcomes)), key=merits.__getitem__, reverse=True)
 
 
-def embedding_candidate(embedding: Embedding, attempt: int) -> Candidate:
+def embedding_candidate(embedding: Embedding, attempt: int, family: Family = SD1) -> Candidate:
     found = partial(Candidate, access="embedding", embedding=embedding, attempt=attempt)
     if len(embedding.vectors) == 1:
-        return found("one_vector", "an embedding of one vector", never_trained=ONE_VECTOR_NEVER_TRAINED)
+        never_trained = ONE_VECTOR_NEVER_TRAINED_ON_SDXL if family == SDXL else ONE_VECTOR_NEVER_TRAINED
+        return found("one_vector", "an embedding of one vector", never_trained=never_trained)
     label = f"an embedding of {len(embedding.vectors)} vectors"
     return found("several_vectors", label, never_trained=SEVERAL_VECTORS_NEVER_TRAINED, gate=SEVERAL_VECTORS_GATE)
 
