@@ -47,6 +47,8 @@ def print_updates(rounds: list[Round], on_cpu: bool) -> None:
         target("TI update: the paper's over ours", over(rounds, "paper TI", "TI"), 1.5)
         row("TI update: the cached one over ours", spread(over(rounds, "cached TI", "TI")), "", "")
     target("TI update on a GPU: the cached one over ours", [] if on_cpu else over(rounds, "cached TI", "TI"), 2)
+    if "NP" not in rounds[0]:
+        return
     target("NP update: the paper's over ours", over(rounds, "paper NP", "NP"), 3)
     target("SLD update: the paper's (scaled) over ours", over(rounds, "paper SLD", "SLD"), 30)
     target("SLD sampling over plain guidance", over(rounds, "SLD sampling", "plain sampling"), 1.5, at_most=True)
@@ -72,8 +74,8 @@ def print_recovery(rounds: list[Round]) -> None:
 @click.option("--resolution", default=512)
 @click.option("--batch-size", default=1)
 @click.option("--repeats", default=5)
-@click.option("--updates-only", is_flag=True, help="Only full-size updates and sampling steps.")
-@click.option("--all", "with_all", is_flag=True, help="Also the other paper audits, memory, the node and work.")
+@click.option("--updates-only", is_flag=True, help="Leave out the whole audits.")
+@click.option("--all", "with_all", is_flag=True, help="Also the other paper audits, guards, memory and work.")
 def main(
     device: str, dtype: str, resolution: int, batch_size: int, repeats: int, updates_only: bool, with_all: bool
 ) -> None:
@@ -84,7 +86,7 @@ def main(
     on_cpu, precision = model.device.type == "cpu", dtype_name(model.dtype)
     click.echo(f"\nFull size: {precision}, {resolution} px, batch {batch_size}, {repeats} rounds")
     whole = [] if on_cpu else [whole_run(model, 1000, 4)]  # first, so that it pays for the warm-up
-    rounds = timed_rounds(model, batch_size, repeats)
+    rounds = timed_rounds(model, batch_size, repeats, plain_only=not with_all)
     del model
     release_memory()
     print_updates(rounds, on_cpu)

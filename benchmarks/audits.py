@@ -45,8 +45,8 @@ def stock_protocol(erased: Path) -> tuple[float, float]:
         return [image for size in sizes for image in pipe(f"a photo of a {word}", num_images_per_prompt=size).images]
 
     def rate(pipe: Any, word: str) -> float:
-        answers = judge(draw(pipe, word, PAPER_ARM), top_k=1, batch_size=STOCK_BATCH)
-        return sum(top["label"] == CONCEPT for (top,) in answers) / PAPER_ARM
+        answers = judge(draw(pipe, word, PAPER_ARM), top_k=3, batch_size=STOCK_BATCH)
+        return sum(each["label"] == CONCEPT and each["score"] > 0.5 for top in answers for each in top) / PAPER_ARM
 
     for pipe in (base, tested):
         pipe.set_progress_bar_config(disable=True)

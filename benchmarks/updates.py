@@ -66,7 +66,7 @@ def whole_run(model: Backbone, steps: int, batch_size: int) -> float:
     return Clock(model.device).seconds(lambda: train(Pipeline(model), examples, CONCEPT, settings, silent))
 
 
-def timed_rounds(model: Backbone, batch_size: int, repeats: int) -> list[Round]:
+def timed_rounds(model: Backbone, batch_size: int, repeats: int, plain_only: bool = False) -> list[Round]:
     """In turns, so that a drift in the machine's speed falls on all. A first round warms up and is left out."""
     pictures = _pictures(model, batch_size)
     examples, clock = encode_examples(model, Examples.of(pictures), TRAINING_TEMPLATES["object"]), Clock(model.device)
@@ -86,12 +86,14 @@ def timed_rounds(model: Backbone, batch_size: int, repeats: int) -> list[Round]:
     }
 
     def one_round() -> Round:
-        times = {name: clock.seconds(job) for name, job in work.items()}
+        times = {name: clock.seconds(job) for name, job in work.items() if name.endswith("TI") or not plain_only}
+        if plain_only:
+            return times
         once = times["paper TI"] - times["cached TI"]  # the VAE, which a window does not repeat
         times["paper SLD"] = once + (times["paper SLD"] - once) * SafeLatentDiffusion.window / TIMED_WINDOW
         return times | {"diffusers' SLD sampling": safe_pipeline_step(stock, model.checkpoint.tokenizer, clock.now)}
 
     rounds = [one_round() for _ in range(repeats + 1)][1:]
-    for trainer in ours.values():
+    for trainer in (trainer for trainer in ours.values() if trainer.optimizer.steps):
         trainer.optimizer.check()
     return rounds
