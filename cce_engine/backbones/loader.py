@@ -81,6 +81,8 @@ class Loader:
         unet, *text_encoders, vae = (self._network(checkpoint, name) for name in checkpoint.architecture.networks)
         if self._device.type == "cpu":
             use_cpu_layers(unet)
+            if dtype == torch.bfloat16 and torch.__version__ < "2.4":  # on threads, 2.1's SDPA aborts on the way back
+                unet.set_default_attn_processor()
         return BACKBONES[checkpoint.architecture.family](
             checkpoint=checkpoint,
             denoiser=unet,
