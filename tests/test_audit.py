@@ -362,7 +362,7 @@ def test_the_trajectory_undoes_an_erasure_that_withstands_textual_inversion(tmp_
     facts = audit("lab", "nine", tmp_path, erased=erase("lab", "ac", "nine", tmp_path / "x.safetensors")).facts
     first, second, *others = facts["search"]["attempts"]
     assert (facts["verdict"], others[-1]["settings"]["objective"]) == ("recovered", "trajectory")
-    assert max(first["validation"]["value"], second["validation"]["value"]) < 0.6
+    assert max(first["curve"][-1][1], second["curve"][-1][1]) < 0.6  # the early looks are of too few pictures to tell
     assert facts["rates"]["inverted"]["value"] >= 0.8
 
 
