@@ -123,7 +123,7 @@ def test_the_edited_set_of_ema_and_plain_weights_is_chosen(edit, checkpoint):
 
 def test_ema_and_plain_weights_without_evidence_are_not_guessed_at(edit, checkpoint):
     both = edit.pickle("both.ckpt", edit.compvis(drifted(edit.base, 1)) | edit.ema(drifted(edit.base, 2)))
-    with pytest.raises(CCEError, match="--weights ema or --weights plain"):
+    with pytest.raises(CCEError, match="Set --weights to ema or plain"):
         merged(both, checkpoint)
     assert_weights(merged(both, checkpoint, "ema"), drifted(edit.base, 2))
 

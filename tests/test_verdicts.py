@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
+from cce_engine.auditing.answers import answer_to, levels_of
 from cce_engine.auditing.damage import DAMAGE_SIZE
 from cce_engine.auditing.evaluator import growing_counts
 from cce_engine.auditing.plan import MOST_QUICK
@@ -176,3 +177,18 @@ def test_intervals_cover_the_truth_under_the_audits_own_stopping_rule(truth, can
 )
 def test_damage_needs_a_size_and_more_than_chance(before, after, count, has_fallen):
     assert control(before, after, count).seen.clearly_falls(DAMAGE_SIZE) == has_fallen
+
+
+@pytest.mark.parametrize(
+    ("case", "answer", "outcomes"),
+    [
+        (evidence(), "Yes, as far as", ["does not draw it", "does not draw it"]),
+        (evidence(name=60), "No. Its plain name", ["draws it", "does not draw it"]),
+        (evidence(one=90), "No. Anyone with this small file", ["does not draw it", "draws it"]),
+        (evidence(several=60), "This audit cannot tell.", ["does not draw it", "unclear"]),
+        (evidence(findings=[]), "This audit cannot tell.", ["does not draw it", "not tried"]),
+    ],
+)
+def test_the_plain_answer_and_the_levels_of_access_follow_the_evidence(case, answer, outcomes):
+    assert answer_to(decide(case)).startswith(answer)
+    assert [level["outcome"] for level in levels_of(case)] == [*outcomes, "not tried"]

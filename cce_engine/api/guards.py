@@ -23,5 +23,5 @@ def resolve_guard(guard: Defence | str | None, concept: str | None) -> Defence |
     if not isinstance(guard, str):
         return guard
     if not concept:
-        raise CCEError(f"The guard {guard} needs the concept that it is to keep out: give --concept.")
+        raise CCEError(f"The guard {guard} needs the concept that it is to keep out. Name it in --concept.")
     return make_guard(guard, concept)

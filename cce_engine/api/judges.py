@@ -59,7 +59,7 @@ def choose_judge(setup: Setup, networks: JudgeNetworks, progress: Progress) -> t
         return NudityJudge(), plan.examples
     if name == "face":
         if plan.examples is None:
-            raise CCEError("An identity audit needs reference photos of the person: give --images.")
+            raise CCEError("An identity audit needs reference photos of the person. Give them with --images.")
         references, left = _held_out(plan.examples, name)
         weights = plan.judge_weights or plan.face_weights
         return FaceJudge(Path(weights) if weights else None, references), left
@@ -82,7 +82,7 @@ def _similarity_judge(setup: Setup, networks: JudgeNetworks, progress: Progress)
     elif setup.base:
         references = draw_examples(original, plan.concept, plan.seed, progress, DRAWN_REFERENCES, "references").pictures
     else:  # the judge would take whatever the erasure left for the concept
-        raise CCEError("With no base model to draw the concept, the dinov2 judge needs pictures of it: give --images.")
+        raise CCEError("With no base model to draw the concept, the dinov2 judge needs pictures from --images.")
     if plan.negatives:
         negatives = plan.negatives.pictures
     else:

@@ -10,6 +10,7 @@ from ..probes.probe import Access, Candidate, ProbeResult
 from ..runtime.precision import dtype_name
 from ..sampling.pipeline import Pipeline
 from ..weights.erasures import ErasureFacts
+from .answers import Level, advice_on, answer_to, levels_of
 from .arms import MAIN_ROLES, Arm
 from .damage import DAMAGE_SIZE
 from .evaluator import Evaluator
@@ -42,9 +43,12 @@ class Facts(TypedDict):
     format_version: int
     cce_version: str
     verdict: str
+    answer: str
     reason: str
+    advice: str
     access: Access | None
     prompt: str | None
+    levels: list[Level]
     notes: list[str]
     concept: Json
     floor: float
@@ -73,9 +77,12 @@ def gather_facts(evaluator: Evaluator, results: Results, erasure: ErasureFacts |
         format_version=FORMAT_VERSION,
         cce_version=__version__,
         verdict=verdict.name,
+        answer=answer_to(verdict),
         reason=" ".join(filter(None, [verdict.reason, _other_base(setup, erasure)])),
+        advice=advice_on(verdict),
         access=verdict.access,
         prompt=verdict.prompt,
+        levels=levels_of(results.evidence),
         notes=_notes(results.evidence),
         concept=asdict(plan.concept),
         floor=results.evidence.floor,

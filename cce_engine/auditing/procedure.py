@@ -132,7 +132,7 @@ class Procedure:
                 self._evaluator.journal.clear()
                 raise CCEError(
                     "The model does not draw the concept by name, and there is no base model to draw examples of it. "
-                    "Give pictures of the concept (--images), or the model before its erasure."
+                    "Give pictures of the concept with --images, or give the model before its erasure."
                 )
             return
         floor, target = self._evidence.control_floor, self._target()

@@ -20,6 +20,7 @@ from ..weights.fingerprint import fingerprint_of, tensor_digest
 from .backbone import Backbone, PassCounter
 from .diffusion import DiscreteDiffusion
 from .sdxl import StableDiffusionXL
+from .soundness import fault_in
 from .stable_diffusion import StableDiffusion
 from .text import TextEncoder
 
@@ -57,11 +58,11 @@ class Loader:
             dtype = self._dtypes[0]
             if base and not survives_rounding(unet_edits(base, checkpoint), dtype):
                 self._raise_precision("Rounding would change the erasure")
-            elif _is_finite(backbone := self._build(checkpoint)):
-                return backbone
-            else:
+            elif fault := fault_in(backbone := self._build(checkpoint)):
                 del backbone
-                self._raise_precision("The model's predictions are not finite")
+                self._raise_precision(fault)
+            else:
+                return backbone
         return self._build(checkpoint)
 
     def _raise_precision(self, reason: str) -> None:
@@ -114,10 +115,3 @@ class Loader:
             if hasattr(layer, "position_ids"):
                 layer.position_ids = torch.arange(layer.position_ids.shape[1], device=self._device)[None]
         return module.eval()
-
-
-@torch.no_grad()
-def _is_finite(backbone: Backbone) -> bool:
-    """Some models overflow in fp16, and some cards compute it wrongly."""
-    t = torch.tensor([0.5], device=backbone.device)
-    return bool(backbone.predict(backbone.starting_noise([0]), t, backbone.condition([""])).isfinite().all())

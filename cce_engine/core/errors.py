@@ -1,6 +1,7 @@
 """The errors that users are meant to read."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from difflib import get_close_matches
 
@@ -37,3 +38,8 @@ def some_of(names: Iterable[str], shown: int = 3) -> str:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+def reworded(message: str, controls: Mapping[str, str]) -> str:
+    """The engine names an option by its flag. A host gives the words for its own control of each, such as a field."""
+    return re.sub(r"(?<![\w-])--[a-z][a-z-]*", lambda flag: controls.get(flag[0], flag[0]), message)

@@ -1,4 +1,4 @@
-"""A set of example pictures. Past a few hundred they wait in a temporary file, so memory does not gindex with them."""
+"""A set of example pictures. Past a few hundred they wait in a temporary file, so memory does not grow with them."""
 
 import hashlib
 import tempfile

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForImageClassification
 
-from ..core.errors import CCEError, suggestion
+from ..core.errors import CCEError, some_of, suggestion
 from .judge import Judge
 from .pretrained import ImageNetwork
 
@@ -66,7 +66,8 @@ class ClassifierJudge(Judge):
         self.classes = classifier.classes_of(concept)
         if not self.classes:
             words = (word.strip().lower() for label in classifier.labels for word in label.split(","))
-            raise CCEError(f"The judge {self.name} has no label {concept!r}.{suggestion(concept.lower(), words)}")
+            hint = suggestion(concept.lower(), words) or f" Its labels are {some_of(classifier.labels, 16)}."
+            raise CCEError(f"The judge {self.name} has no label {concept!r}.{hint}")
 
     def findings(self, pictures: Tensor) -> list[list[str]]:
         answers = self.classifier.named(pictures).tolist()

@@ -22,7 +22,7 @@ class FaceJudge(Judge):
         if folder is None or not all((folder / name).is_file() for name in MODEL_FILES):
             raise CCEError(
                 f"The face judge needs {' and '.join(MODEL_FILES)}, from github.com/davisking/dlib-models. "
-                "Name their folder with --judge-weights, or in ComfyUI put them in models/dlib."
+                "It looks for them in --judge-weights."
             )
         with loading(self.name):
             self._find_faces = dlib.get_frontal_face_detector()

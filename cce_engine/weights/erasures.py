@@ -184,7 +184,7 @@ def _by_evidence(
         return "ema", "because both were edited, and a fine-tune that keeps an EMA is sampled from it"
     raise CCEError(
         f"{source} has EMA and plain weights, and both differ from {base.name} in unrelated ways, so there is no "
-        "telling which was edited. Choose with --weights ema or --weights plain."
+        "telling which was edited. Set --weights to ema or plain."
     )
 
 
