@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from cce_engine import erase
 from cce_engine.backbones.loader import Loader
+from cce_engine.backbones.student import Student, is_any, is_text_projection
 from cce_engine.core.concepts import Concept
 from cce_engine.core.domain import GENERAL
 from cce_engine.core.progress import silent
@@ -20,7 +21,6 @@ from cce_engine.erasers.esd import esd_loss
 from cce_engine.erasers.fmn import AttentionMaps, concept_positions
 from cce_engine.erasers.job import Job
 from cce_engine.erasers.methods import METHODS, Eraser
-from cce_engine.erasers.student import Student, is_any, is_text_projection
 from cce_engine.erasers.uce import aligned_states, edit_factor
 from cce_engine.weights.erasures import read_erasure
 
@@ -106,13 +106,13 @@ def test_sas_fisher_information_squares_each_pictures_summed_gradient(base, job,
 
 
 def test_sas_loss_is_surrogate_plus_replay_plus_ewc(job, monkeypatch):
-    def first_loss(student, next_loss, job, weight_decay):
+    def first_loss(job, student, next_loss, weight_decay):
         weight = next(iter(student.weights.values()))
         weight.data += 0.01
         return next_loss()(slice(0, 2)), weight.numel()
 
     asked = []
-    monkeypatch.setattr(Student, "train", first_loss)
+    monkeypatch.setattr(Job, "train", first_loss)
     monkeypatch.setattr(
         sa, "fisher_information", lambda student, *rest: [torch.full_like(w, 3.0) for w in student.weights.values()]
     )

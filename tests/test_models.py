@@ -130,7 +130,7 @@ def test_full_size_names_are_those_of_diffusers_own_converter():
 
 @pytest.mark.full_size
 def test_full_size_erasures_find_their_layers(full_size_file, tmp_path):
-    from cce_engine.erasers.student import is_cross_attention
+    from cce_engine.backbones.student import is_cross_attention
     from cce_engine.weights.erasures import read_erasure
 
     base = open_checkpoint(full_size_file)

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from ..backbones.backbone import Backbone
 from ..backbones.conditioning import Conditioning
+from ..backbones.student import Student
 from ..runtime.optimizer import Loss
 from .job import Job, NoisedBatch
-from .student import Student
 
 
 def ablation_loss(student: Backbone, batch: NoisedBatch, concept: Conditioning, anchor: Conditioning) -> Tensor:
@@ -34,4 +34,4 @@ def erase_ac(job: Job, model_based: bool) -> dict[str, Tensor]:
 
         return loss
 
-    return student.train(next_loss, job, weight_decay=0.01)
+    return job.train(student, next_loss, weight_decay=0.01)

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..backbones.backbone import Backbone
 from ..backbones.conditioning import Conditioning
+from ..backbones.student import Student
 from ..defences.defence import guided
 from ..runtime.optimizer import Loss
 from ..sampling.pipeline import Pipeline, Sampler
 from .job import Job
-from .student import Student
 
 NEGATIVE_GUIDANCE = 1.0  # eta
 START_GUIDANCE = 3.0
@@ -42,4 +42,4 @@ def erase_esd(job: Job) -> dict[str, Tensor]:
         noisy, t = next(islice(next(pipelines).trajectory(concept, noise), step, None))
         return lambda part: esd_loss(base, student.backbone, noisy[part], t, concept[part])
 
-    return student.train(next_loss, job, weight_decay=0)
+    return job.train(student, next_loss, weight_decay=0)

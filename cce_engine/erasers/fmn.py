@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ..backbones.backbone import Backbone
 from ..backbones.conditioning import Conditioning
+from ..backbones.student import Student
 from ..backbones.text import TextEncoder
 from ..core.errors import CCEError
 from ..runtime.optimizer import Loss
 from .job import Job, NoisedBatch
-from .student import Student
 
 
 class AttentionMaps:
@@ -61,4 +61,4 @@ def erase_fmn(job: Job) -> dict[str, Tensor]:
         batch, chosen = job.noised(latents[job.batch_indices(latents)]), job.batch_indices(prompts)
         return lambda part: maps.loss(batch[part], conditioning[chosen[part]], positions[chosen[part]])
 
-    return student.train(next_loss, job, weight_decay=0.01)
+    return job.train(student, next_loss, weight_decay=0.01)

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from ..backbones.backbone import Backbone
 from ..backbones.conditioning import Conditioning
+from ..backbones.student import Student
 from ..core.concepts import Concept
 from ..core.errors import CCEError
-from ..core.progress import Progress
+from ..core.progress import Progress, Update
 from ..core.seeds import seeds_for
 from ..core.templates import cycled, fill
 from ..files.examples import Examples
 from ..runtime.draws import random_indices, stratified
+from ..runtime.optimizer import Loss, Optimizer
 from ..sampling.datasets import encode_examples
 from ..sampling.pipeline import PAPER_STEPS, Pipeline, Sampler
 
@@ -113,3 +115,14 @@ class Job:
         noise, t = torch.randn(latents.shape, generator=self.generator), stratified(len(latents), self.generator)
         latents, noise, t = (part.to(self.base.device) for part in (latents, noise, t))
         return NoisedBatch(self.base.process.add_noise(latents, noise, t), noise, t)
+
+    def train(self, student: Student, next_loss: Callable[[], Loss], weight_decay: float) -> dict[str, Tensor]:
+        """Returns the weights that a gradient reached."""
+        settings, backbone = self.settings, student.backbone
+        weights, batcher = student.weights.values(), backbone.training_batcher()
+        optimizer = Optimizer(weights, batcher, backbone.dtype, weight_decay=weight_decay)
+        for step in range(settings.steps):
+            optimizer.step(next_loss(), settings.batch_size, settings.learning_rate)
+            self.progress(Update("Erasing", step + 1, settings.steps, optimizer.loss))
+        optimizer.check()
+        return {name: weight.detach().cpu() for name, weight in student.weights.items() if weight.grad is not None}

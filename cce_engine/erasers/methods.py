@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..backbones.backbone import Backbone
+from ..backbones.student import is_any, is_cross_attention, is_text_projection, is_unconditional
 from ..core.choices import ERASURE_METHODS, MAX_BATCH, MAX_EXAMPLES, MAX_SEED, MAX_STEPS
 from ..core.concepts import Concept
 from ..core.domain import Domain
@@ -23,7 +24,6 @@ from .esd import erase_esd
 from .fmn import erase_fmn
 from .job import Hyperparameters, Job
 from .sa import REPLAY_PROMPTS, erase_sa
-from .student import is_any, is_cross_attention, is_text_projection, is_unconditional
 from .uce import erase_uce
 
 # What takes the concept's place, from the paper's Appendix A.

@@ -6,11 +6,11 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from ..backbones.student import Student, is_any, is_cross_attention, is_unconditional
 from ..core.errors import TrainingError
 from ..core.progress import Update
 from ..runtime.optimizer import FP16_LOSS_SCALE, Loss
 from .job import Job
-from .student import Student, is_any, is_cross_attention, is_unconditional
 
 REPLAY_SHARE = 5  # replay pictures for each surrogate
 FISHER_TIMESTEPS = 1000
@@ -77,4 +77,4 @@ def erase_sa(job: Job) -> dict[str, Tensor]:
             + job.settings.ewc_weight * ewc_penalty(weights, originals, fisher)
         )
 
-    return student.train(next_loss, job, weight_decay=0.01)
+    return job.train(student, next_loss, weight_decay=0.01)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ..backbones.backbone import Backbone
+from ..backbones.student import is_text_projection
 from .job import Job
-from .student import is_text_projection
 
 REGULARISER = 0.5  # lambda
 

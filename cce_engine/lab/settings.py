@@ -2,12 +2,12 @@
 
 from functools import partial
 
+from ..backbones.student import is_cross_attention, is_text_projection, is_unconditional
 from ..core.concepts import Concept
 from ..core.domain import Domain
 from ..core.templates import KINDS, TRAINING_TEMPLATES
 from ..erasers.job import Hyperparameters
 from ..erasers.methods import REPLACEMENTS
-from ..erasers.student import is_cross_attention, is_text_projection, is_unconditional
 from . import JUDGE
 from .words import STYLES, TRAINED_DIGITS
 

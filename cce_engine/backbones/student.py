@@ -6,10 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ..backbones.backbone import Backbone
-from ..core.progress import Update
-from ..runtime.optimizer import Loss, Optimizer
-from .job import Job
+from .backbone import Backbone
 
 
 class _Cast(nn.Module):
@@ -38,16 +35,6 @@ class Student:
                 parametrize.register_parametrization(
                     denoiser.get_submodule(path), key, _Cast(teacher.dtype), unsafe=True
                 )
-
-    def train(self, next_loss: Callable[[], Loss], job: Job, weight_decay: float) -> dict[str, Tensor]:
-        """Returns the weights that a gradient reached."""
-        settings, batcher = job.settings, self.backbone.training_batcher()
-        optimizer = Optimizer(self.weights.values(), batcher, self.backbone.dtype, weight_decay=weight_decay)
-        for step in range(settings.steps):
-            optimizer.step(next_loss(), settings.batch_size, settings.learning_rate)
-            job.progress(Update("Erasing", step + 1, settings.steps, optimizer.loss))
-        optimizer.check()
-        return {name: weight.detach().cpu() for name, weight in self.weights.items() if weight.grad is not None}
 
 
 def is_any(name: str) -> bool:
