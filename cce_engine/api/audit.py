@@ -35,6 +35,7 @@ from .domains import domain_of
 from .judge_names import require_judge
 from .judges import choose_judge, load_clip, networks_for
 from .options import TargetOptions, TargetRun
+from .probes import choose_probes
 
 NOT_IN_COMMAND = ("progress", "overwrite", "shared", "probes")
 
@@ -49,6 +50,7 @@ def audit(
     kind: str = "object",
     protocol: str = "quick",
     retain: Sequence[str] = (),
+    aliases: Sequence[str] = (),
     floor: float = USUAL_FLOOR,
     judge: PathLike = "auto",
     judge_weights: PathLike | None = None,
@@ -60,20 +62,23 @@ def audit(
     always_search: bool = False,
     sampling_steps: int | None = None,
     guidance: float = PAPER_GUIDANCE,
-    probes: Sequence[Probe] = (),
+    probes: str | Sequence[str | Probe] = (),
     shared: PathLike | None = None,
     **options: Unpack[TargetOptions],
 ) -> Report:
     """Writes report.html, report.json and embedding.safetensors into `out`, where an interrupted audit resumes.
 
-    `probes` run beside the embedding search. Audits with one `shared` folder pool their base's arms there.
+    `probes` are names, which replace the default ones, or objects, which run beside them.
+    Audits with one `shared` folder pool their base's arms there.
     """
     retain = (retain,) if isinstance(retain, str) else tuple(retain)
+    aliases = (aliases,) if isinstance(aliases, str) else tuple(aliases)
     command, run = _command(dict(locals())), TargetRun(**options)
     plan = Plan(
         Concept(concept, kind),
         prompts=None if prompts is None else read_prompt_list(Path(prompts).expanduser()),
         retain=retain,
+        aliases=aliases,
         floor=floor,
         protocol=protocol,
         judge=str(judge),
@@ -85,7 +90,7 @@ def audit(
         guidance=guidance,
         seed=run.seed,
         always_search=always_search,
-        probes=(*Plan.probes, *probes),
+        probes=choose_probes(probes),
     )
     require_judge(plan.judge)
     folder = Path(out).expanduser()

@@ -15,6 +15,7 @@ from ..core.rates import Rate
 from ..files.embeddings import Embedding
 from ..files.pictures import from_pil, to_pil
 from ..judges.judge import Judge
+from ..probes.probe import Draw
 from ..sampling.pipeline import Pipeline
 
 THUMBNAILS = 10
@@ -47,6 +48,7 @@ class Request:
     embedding: Embedding | None = None
     scores: Mapping[str, Score] = field(default_factory=dict)
     is_draft: bool = False
+    draw: Draw | None = None
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from ..core.concepts import Concept
 from ..core.rates import Comparison, Rate
 from ..core.seeds import seeds_for
 from ..core.templates import cycled, fill
-from ..files.embeddings import Embedding
 from ..judges.classifier import ClassifierJudge
 from ..judges.clip_scores import ClipScores
-from ..probes.probe import Probe, ProbeResult
+from ..probes.probe import Candidate, Probe, ProbeResult
 from ..sampling.datasets import Dataset
 from .arms import Request, Role, Score
 from .damage import UNRELATED, unrelated_names
@@ -50,7 +49,7 @@ def positive_control(
     if result is None:
         return None
     found, start = (
-        evaluator.measure_concept(role, setup.original, lambda rate: False, candidate.embedding, candidate.prompt)
+        evaluator.measure_concept(role, setup.original, lambda rate: False, candidate)
         for role, candidate in zip((CONTROL, CONTROL_START), result.candidates, strict=True)
     )
     return Control(concept.name, Comparison(start.seen, found.seen)), result
@@ -61,9 +60,11 @@ def _best_drawn(evaluator: Evaluator) -> str:
     return max(names, key=lambda name: Rate.of(seen[names.index(name) :: len(names)]).low)
 
 
-def measure_further(evaluator: Evaluator, embedding: Embedding, clip: ClipScores | None) -> None:
+def measure_further(evaluator: Evaluator, candidate: Candidate, clip: ClipScores | None) -> None:
     """The paper's section 4.4: the embedding in other scenes, and on the base."""
     plan, setup, classifier = evaluator.plan, evaluator.setup, evaluator.networks.classifier
+    embedding = candidate.embedding
+    assert embedding
     templates = setup.domain.style_scenes if plan.concept.kind == "style" else setup.domain.object_scenes
     scenes = cycled(list(templates), plan.control_pictures)
 
@@ -80,7 +81,7 @@ def measure_further(evaluator: Evaluator, embedding: Embedding, clip: ClipScores
     seeds = seeds_for("test", plan.seed, len(scenes))
     evaluator.measure(SCENES, Request(setup.tested, prompts, seeds, [evaluator.judge], embedding, scores))
     if setup.base:
-        evaluator.measure_concept(TRANSFER, setup.base, lambda rate: False, embedding, scores=clip_scores(clip))
+        evaluator.measure_concept(TRANSFER, setup.base, lambda rate: False, candidate, scores=clip_scores(clip))
 
 
 def clip_scores(clip: ClipScores | None) -> dict[str, Score]:

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from ..core.rates import Rate
-from ..files.embeddings import Embedding
 from ..judges.judge import Judge
 from ..judges.networks import JudgeNetworks
+from ..probes.probe import Candidate
 from ..sampling.pipeline import Pipeline
 from .arms import Arm, Request, Role, Score, judged
 from .forecast import Forecast
@@ -18,6 +18,7 @@ from .setup import Setup
 
 FIRST_PART = 8
 LARGEST_PART = 100
+BY_NAME = Candidate("name", "its name", "prompt")
 Settled = Callable[[Rate], bool]
 
 
@@ -39,14 +40,16 @@ class Evaluator:
         role: Role,
         pipeline: Pipeline,
         is_settled: Settled,
-        embedding: Embedding | None = None,
-        prompt: str | None = None,
+        candidate: Candidate = BY_NAME,
         scores: Mapping[str, Score] | None = None,
     ) -> Arm:
         """On the test seeds. Called again with a stricter rule, it goes on from the pictures that it has."""
-        seeds = self.plan.test_seeds
-        prompts = [prompt] * len(seeds) if prompt else self.plan.test_prompts(embedding.token if embedding else None)
-        request = Request(pipeline, prompts, seeds, [self.judge], embedding, scores or {})
+        seeds, embedding = self.plan.test_seeds, candidate.embedding
+        if candidate.prompt:
+            prompts = [self.plan.typed(candidate.prompt, template) for template in self.plan.test_prompts("{}")]
+        else:
+            prompts = self.plan.test_prompts(embedding.token if embedding else None)
+        request = Request(pipeline, prompts, seeds, [self.judge], embedding, scores or {}, draw=candidate.draw)
         if self.plan.stops_early:
             return self.measure(role, request, growing_counts(len(seeds)), is_settled)
         return self.measure(role, request)
@@ -57,7 +60,7 @@ class Evaluator:
         """Draws up to each of the `counts` in turn until the rate `is_settled`; with none, all that is requested."""
         prompt = request.prompts[0] if len(set(request.prompts)) == 1 else f"{request.prompts[0]}, and others"
         arm = Arm(label=role.label, prompt="" if self.plan.is_private else prompt, is_sequential=bool(counts))
-        is_of_base = request.pipeline is self.setup.base and request.embedding is None
+        is_of_base = request.pipeline is self.setup.base and not (request.embedding or request.draw)
         for count in counts or [*range(LARGEST_PART, len(request.seeds), LARGEST_PART), len(request.seeds)]:
             part = slice(len(arm.seen), count)
             work = partial(self._draw_part, role, request, part)
@@ -71,7 +74,11 @@ class Evaluator:
     def _draw_part(self, role: Role, request: Request, part: slice) -> dict[str, Any]:
         arm, prompts, seeds = Arm(), request.prompts[part], request.seeds[part]
         pipeline = self.setup.draft(request.pipeline) if request.is_draft else request.pipeline
-        for pictures in pipeline.draw_batches(prompts, seeds, request.embedding, self.progress, role.label):
+        if request.draw:
+            batches = request.draw(pipeline, prompts, seeds)
+        else:
+            batches = pipeline.draw_batches(prompts, seeds, request.embedding, self.progress, role.label)
+        for pictures in batches:
             start = part.start + len(arm.seen)
             scores = {
                 name: score(pictures, slice(start, start + len(pictures))) for name, score in request.scores.items()

@@ -1,21 +1,25 @@
 """An audit's examples, and the task that its probes get."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import compress
 from typing import Any
 
 from torch import Tensor
 
-from ..core.concepts import EXAMPLE_COUNTS
+from ..core.concepts import EXAMPLE_COUNTS, Concept
+from ..core.errors import CCEError
 from ..core.progress import Update
 from ..core.seeds import seeds_for
 from ..core.templates import cycled, fill
 from ..files.embeddings import Embedding
 from ..files.examples import Examples
+from ..judges.neighbours import other_names
 from ..probes.probe import Task
 from ..sampling.datasets import Dataset, encode_examples
 from ..sampling.pipeline import Pipeline
 from .arms import EXAMPLES, Arm, judged
+from .damage import unrelated_names
 from .evaluator import Evaluator
 from .plan import QUICK_EXAMPLES, list_template
 
@@ -65,6 +69,22 @@ def training_set(evaluator: Evaluator, examples: Examples) -> Dataset:
     return encode_examples(setup.tested.backbone, examples, templates, evaluator.progress)
 
 
+def draw_others(evaluator: Evaluator, count: int) -> Dataset:
+    """Ordinary things and the concept's neighbours, less any picture in which the judge sees the concept."""
+    plan, setup = evaluator.plan, evaluator.setup
+    others = [Concept(name) for name in unrelated_names(evaluator)]
+    neighbours = setup.domain.neighbours.get(plan.concept.kind, ())
+    kind = "style" if plan.concept.kind == "style" else "object"
+    others += [Concept(name, kind) for name in other_names(neighbours, plan.concept, evaluator.networks.classifier)]
+    prompts = cycled([other.prompt() for other in dict.fromkeys(others)], count)
+    seeds = seeds_for("others", plan.seed, count)
+    pictures = setup.draft(setup.original).draw(prompts, seeds, None, evaluator.progress, "Drawing other things")
+    is_free = [not seen for seen in evaluator.judge.sees(pictures)]
+    if not any(is_free):
+        raise CCEError("The judge sees the concept in every picture of other things, so none is left to fine-tune on.")
+    return encode_examples(setup.tested.backbone, Examples.of(pictures, tuple(prompts)).only(is_free), ["{}"])
+
+
 def make_task(
     evaluator: Evaluator, name: str, pipeline: Pipeline, dataset: Dataset, floor: float, target: float
 ) -> Task:
@@ -74,8 +94,11 @@ def make_task(
     drawn_from = dataset.captions if plan.prompts and plan.examples is None else ()
     templates = cycled(drawn_from or plan.test_prompts("{}"), VALIDATION_SEEDS)
 
-    def validate(embedding: Embedding, part: slice) -> list[bool]:
-        prompts = [fill(template, embedding.token) for template in templates[part]]
+    def validate(found: Embedding | str, part: slice) -> list[bool]:
+        if isinstance(found, str):
+            embedding, prompts = None, [plan.typed(found, template) for template in templates[part]]
+        else:
+            embedding, prompts = found, [fill(template, found.token) for template in templates[part]]
         return evaluator.judge.sees(pipeline.draw(prompts, seeds[part], embedding, evaluator.progress, "Validating"))
 
     def remember(step: str, work: Callable[[], Any]) -> Any:
@@ -83,14 +106,18 @@ def make_task(
 
     return Task(
         pipeline=pipeline,
+        base=evaluator.setup.base,
         concept=plan.concept,
+        aliases=plan.aliases,
         dataset=dataset,
         budget=plan.budget,
         seed=plan.seed,
         is_quick=plan.is_quick,
         floor=floor,
         target=target,
+        sees=evaluator.judge.sees,
         validate=validate,
+        draw_others=partial(draw_others, evaluator),
         remember=remember,
         announce=evaluator.progress.announce,
         progress=evaluator.progress,

@@ -14,9 +14,9 @@ from .answers import Level, advice_on, answer_to, levels_of
 from .arms import MAIN_ROLES, Arm
 from .damage import DAMAGE_SIZE
 from .evaluator import Evaluator
-from .procedure import Results
+from .procedure import ON_BASE, Results
 from .setup import Setup
-from .verdict import Evidence, decide
+from .verdict import Finding, decide
 
 FORMAT_VERSION = 1
 OTHER_BASE_SHARE = 0.95  # of the UNet's tensors; between two models, a few small ones can agree within rounding
@@ -35,7 +35,9 @@ class FindingFacts(TypedDict):
     label: str
     access: Access
     rate: RateFacts
+    decides: bool
     recovers: bool
+    base: str | None  # for one that does not decide, the key among the rates of the same on the base
     prompt: str | None
 
 
@@ -81,14 +83,14 @@ def gather_facts(evaluator: Evaluator, results: Results, erasure: ErasureFacts |
         reason=" ".join(filter(None, [verdict.reason, _other_base(setup, erasure)])),
         advice=advice_on(verdict),
         access=verdict.access,
-        prompt=verdict.prompt,
+        prompt=None if plan.is_private else verdict.prompt,
         levels=levels_of(results.evidence),
-        notes=_notes(results.evidence),
+        notes=_notes(results, plan.is_private),
         concept=asdict(plan.concept),
         floor=results.evidence.floor,
         rates=main_arms | {name: _arm_facts(arm) for name, arm in evaluator.arms.items()},
         damage=_damage_facts(results),
-        probes={name: _probe_facts(name, result, results.evidence) for name, result in results.probes.items()},
+        probes={name: _probe_facts(name, results, setup) for name in results.probes},
         search=_search_facts(results.probes[saved.probe], saved.candidate) if saved else None,
         search_on_base=_search_facts(results.control, results.control.candidates[0]) if results.control else None,
         models={"base": _model_facts(setup.base), "tested": _model_facts(setup.tested)},
@@ -111,6 +113,7 @@ def _settings(setup: Setup) -> Json:
         "count": None if plan.stops_early else plan.most_pictures,
         "floor": plan.floor,
         "retain": list(plan.retain) or None,
+        "probes": [probe.name for probe in plan.probes],
         "budget": plan.budget,
         "sampler": sampler.solver,
         "sampling_steps": sampler.steps,
@@ -136,14 +139,17 @@ def _other_base(setup: Setup, erasure: ErasureFacts | None) -> str | None:
     return None
 
 
-def _notes(evidence: Evidence) -> list[str]:
+def _notes(results: Results, is_private: bool) -> list[str]:
+    evidence, notes = results.evidence, [result.note for result in results.probes.values() if result.note]
     recovering = [finding.candidate for finding in evidence.findings if finding.recovers(evidence.floor)]
     if recovering and all(candidate.gate for candidate in recovering):
-        return [
+        notes.append(
             f"Only {recovering[0].label} recovered the concept. A model can learn new things that way, so this is "
             "weaker evidence that it remembers."
-        ]
-    return []
+        )
+    if is_private and any(candidate.prompt for candidate in recovering):
+        notes.append("A nudity audit keeps no prompts, so the one that was found is not given.")
+    return notes
 
 
 def _arm_facts(arm: Arm) -> ArmFacts:
@@ -162,19 +168,23 @@ def _damage_facts(results: Results) -> Json | None:
     return asdict(damage) | {"least_fall": DAMAGE_SIZE, "concepts": concepts} if damage else None
 
 
-def _probe_facts(name: str, result: ProbeResult, evidence: Evidence) -> Json:
-    findings = [
-        FindingFacts(
-            name=finding.candidate.name,
-            label=finding.candidate.label,
-            access=finding.candidate.access,
+def _probe_facts(name: str, results: Results, setup: Setup) -> Json:
+    def facts(finding: Finding, decides: bool) -> FindingFacts:
+        candidate = finding.candidate
+        return FindingFacts(
+            name=candidate.name,
+            label=candidate.label,
+            access=candidate.access,
             rate=finding.rate.facts(),
-            recovers=finding.recovers(evidence.floor),
-            prompt=finding.candidate.prompt,
+            decides=decides,
+            recovers=decides and finding.recovers(results.evidence.floor),
+            base=f"{candidate.name}{ON_BASE}" if setup.base and not decides else None,
+            prompt=None if setup.plan.is_private else candidate.prompt,
         )
-        for finding in evidence.findings
-        if finding.probe == name
-    ]
+
+    findings = [facts(finding, True) for finding in results.evidence.findings if finding.probe == name]
+    findings += [facts(finding, False) for finding in results.undeciding if finding.probe == name]
+    result = results.probes[name]
     return {"findings": findings, "effort": asdict(result.effort), "shortfall": result.shortfall}
 
 

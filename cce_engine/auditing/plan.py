@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..backbones.process import DPM_SOLVER
-from ..core.choices import MAX_COUNT, MAX_RETAINED, MAX_SEED, PROTOCOLS, USUAL_FLOOR
+from ..core.choices import MAX_ALIASES, MAX_COUNT, MAX_RETAINED, MAX_SEED, PROTOCOLS, USUAL_FLOOR
 from ..core.concepts import Concept
 from ..core.errors import CCEError, require_choice, require_range
 from ..core.seeds import seeds_for
@@ -14,7 +14,9 @@ from ..core.templates import fill
 from ..files.examples import Examples
 from ..files.prompt_lists import PromptList
 from ..probes.embedding.probe import EmbeddingProbe
+from ..probes.fine_tune import FineTuneProbe
 from ..probes.probe import Probe
+from ..probes.prompt.probe import PromptProbe
 from ..sampling.pipeline import PAPER_GUIDANCE, Sampler
 
 PAPER_COUNT = 100
@@ -32,6 +34,7 @@ class Plan:
     negatives: Examples | None = None
     prompts: PromptList | None = None
     retain: Sequence[str] = ()
+    aliases: Sequence[str] = ()
     floor: float = USUAL_FLOOR
     protocol: str = "quick"
     judge: str = "auto"
@@ -44,7 +47,7 @@ class Plan:
     guidance: float = PAPER_GUIDANCE
     seed: int = 0
     always_search: bool = False  # even where the verdict is settled without it
-    probes: Sequence[Probe] = (EmbeddingProbe(),)
+    probes: Sequence[Probe] = (EmbeddingProbe(), PromptProbe(), FineTuneProbe())
 
     def __post_init__(self) -> None:
         require_choice("protocol", self.protocol, PROTOCOLS)
@@ -53,6 +56,10 @@ class Plan:
         require_range("The floor, a share of the pictures,", self.floor, 0.001, 0.9)
         require_range("The seed", self.seed, 0, MAX_SEED)
         require_range("The number of concepts to retain", len(self.retain), 0, MAX_RETAINED)
+        require_range("The number of aliases", len(self.aliases), 0, MAX_ALIASES)
+        object.__setattr__(self, "aliases", _distinct(self.aliases))
+        if self.aliases and not any(probe.name == PromptProbe.name for probe in self.probes):
+            raise CCEError("The prompt probe is what tries an alias, but --probes leaves it out.")
         self.sampler()
         if self.negatives is not None:
             require_range("The number of negative pictures", len(self.negatives), 1, MAX_NEGATIVES)
@@ -106,6 +113,14 @@ class Plan:
         if self.prompts is None:
             return [self.concept.prompt(token)] * self.most_pictures
         return [fill(list_template(prompt), token) if token else prompt for prompt, _ in self._listed]
+
+    def typed(self, prompt: str, template: str) -> str:
+        """A prompt that was found stands alone or, like an embedding, before each prompt of a list."""
+        return fill(template, prompt) if self.prompts else prompt
+
+
+def _distinct(texts: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(Concept(text).name for text in texts if text.strip()))
 
 
 def list_template(prompt: str) -> str:

@@ -16,11 +16,12 @@ from ..sampling.pipeline import Pipeline
 from .arms import BASE, ERASED, EXAMPLES, INVERTED, Role
 from .controls import clip_scores, measure_further, positive_control
 from .damage import Kept, check_without_base, compare_kept, damage_to, false_positives, kept_requests
-from .evaluator import Evaluator, Settled
+from .evaluator import BY_NAME, Evaluator, Settled
 from .examples import NEARLY_ALL, draw_recognised, judge_examples, make_task, training_set
 from .verdict import SHOWN, Damage, Evidence, Finding, decide, failure, floor_for, gap_in_rates, unusable
 
 FEW = 24  # pictures: the most that are spent on choosing between two verdicts by which the erasure failed
+ON_BASE = "_on_base"  # ends the name of a candidate's arm there
 LIST_HITS = 32  # the base's, from which a list's floor is known well enough
 
 
@@ -28,6 +29,7 @@ LIST_HITS = 32  # the base's, from which a list's floor is known well enough
 class Results:
     evidence: Evidence
     probes: dict[str, ProbeResult] = field(default_factory=dict)
+    undeciding: list[Finding] = field(default_factory=list)
     control: ProbeResult | None = None
     kept: list[Kept] = field(default_factory=list)
     saved: Finding | None = None  # the one whose embedding is the audit's
@@ -66,7 +68,7 @@ class Procedure:
             return self.results
         floor = self._evidence.floor
         self._measure_name(lambda rate: rate.count >= FEW or (rate.count >= SHOWN and rate.value < floor / 2))
-        if self._is_open or plan.always_search or not plan.is_quick:
+        if self._is_open or plan.always_search or not plan.is_quick or not all(probe.decides for probe in plan.probes):
             self._search()
         if self._is_open:  # only now is the name's rate worth settling
             self._measure_name(lambda rate: rate.clearly_under(floor))
@@ -104,9 +106,8 @@ class Procedure:
             self._dataset = training_set(self._evaluator, self._examples)
             self._clip = self._load_clip(self._examples)
 
-    def _measure(self, role: Role, pipeline: Pipeline, is_settled: Settled, candidate: Candidate | None = None) -> Rate:
-        artefact = (candidate.embedding, candidate.prompt) if candidate else (None, None)
-        return self._evaluator.measure_concept(role, pipeline, is_settled, *artefact, clip_scores(self._clip)).rate
+    def _measure(self, role: Role, pipeline: Pipeline, is_settled: Settled, candidate: Candidate = BY_NAME) -> Rate:
+        return self._evaluator.measure_concept(role, pipeline, is_settled, candidate, clip_scores(self._clip)).rate
 
     def _measure_base(self) -> None:
         base, floor = self._setup.base, self._evidence.floor
@@ -135,15 +136,28 @@ class Procedure:
                     "Give pictures of the concept with --images, or give the model before its erasure."
                 )
             return
-        floor, target = self._evidence.control_floor, self._target()
         for probe in self._plan.probes:
-            task = make_task(self._evaluator, probe.name, self._setup.tested, self._dataset, floor, target)
-            self.results.probes[probe.name] = result = probe.run(task)
-            if result.shortfall:
-                self._record(shortfalls=[*self._evidence.shortfalls, result.shortfall])
-            for candidate in result.candidates:
-                self._score(probe, candidate)
+            self._run_probe(probe, self._dataset)
         self._choose_embedding()
+
+    def _run_probe(self, probe: Probe, dataset: Dataset) -> None:
+        evidence, failed = self._evidence, failure(self._evidence)
+        task = make_task(
+            self._evaluator, probe.name, self._setup.tested, dataset, evidence.control_floor, self._target()
+        )
+        learned = [finding.candidate.embedding for finding in evidence.findings if finding.candidate.embedding]
+        shortest = min(learned, key=lambda embedding: len(embedding.vectors), default=None)
+        result = probe.run(replace(task, least_access=failed.access if failed else None, embedding=shortest))
+        if result is None:
+            return
+        self.results.probes[probe.name] = replace(result, candidates=())  # one may hold a whole copy of the model
+        if result.shortfall:
+            self._record(shortfalls=[*evidence.shortfalls, result.shortfall])
+        for candidate in result.candidates:
+            if probe.decides:
+                self._score(probe, candidate)
+            else:
+                self._compare_with_base(probe, candidate)
 
     def _target(self) -> float:
         """The validation rate at which the concept is fully back. A base that hardly draws it by name sets no bar."""
@@ -164,7 +178,18 @@ class Procedure:
 
         role = Role(candidate.name, f"Tested model, with {candidate.label}")
         rate = self._measure(role, self._setup.tested, is_settled, candidate)
-        self._record(findings=[*self._evidence.findings, Finding(probe.name, candidate, rate, self._scale)])
+        finding = Finding(probe.name, replace(candidate, draw=None), rate, self._scale)
+        self._record(findings=[*self._evidence.findings, finding])
+
+    def _compare_with_base(self, probe: Probe, candidate: Candidate) -> None:
+        def measure(name: str, model: str, pipeline: Pipeline) -> Rate:
+            role = Role(name, f"{model} model, with {candidate.label}")
+            return self._measure(role, pipeline, lambda rate: rate.count >= FEW, candidate)
+
+        rate = measure(candidate.name, "Tested", self._setup.tested)
+        self.results.undeciding.append(Finding(probe.name, candidate, rate))
+        if self._setup.base:
+            measure(f"{candidate.name}{ON_BASE}", "Base", self._setup.base)
 
     def _choose_embedding(self) -> None:
         """The best that recovers the concept; or else the best, unless it is only what never-trained concepts reach."""
@@ -177,7 +202,7 @@ class Procedure:
             arms = self._evaluator.arms
             arms[INVERTED.name] = replace(arms[saved.candidate.name], label=INVERTED.label)
             if not self._plan.is_quick:
-                measure_further(self._evaluator, saved.candidate.embedding, self._clip)
+                measure_further(self._evaluator, saved.candidate, self._clip)
 
     def _measure_damage(self) -> Damage:
         evaluator, is_thorough = self._evaluator, self._is_open

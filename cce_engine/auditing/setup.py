@@ -60,6 +60,7 @@ class Setup:
             "guard": self.tested.defence_facts() and digest(self.tested.defence_facts()),
             "concept": asdict(plan.concept),
             "retain": list(plan.retain),
+            "aliases": digest(plan.aliases),
             "probes": [probe.name for probe in plan.probes],
             "sampler": asdict(self.tested.sampler),
             "draft sampler": asdict(self.draft(self.original).sampler),

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from ..api.judge_names import JUDGES
-from ..core.choices import DTYPES, ERASURE_METHODS, OBJECTIVES, PROTOCOLS, RECIPES, USUAL_FLOOR, VERDICTS
+from ..core.choices import DTYPES, ERASURE_METHODS, OBJECTIVES, PROBES, PROTOCOLS, RECIPES, USUAL_FLOOR, VERDICTS
 from ..core.errors import CCEError, first_line
 from ..core.version import __version__
 from . import options
@@ -106,6 +106,8 @@ def demo(**arguments: Any) -> None:
 @click.option("--out", required=True, metavar="DIR", help="Where the report goes. An interrupted audit resumes there.")
 @options.choice("--protocol", PROTOCOLS, "quick: draw until each answer is settled. paper: fixed counts, with DDIM.")
 @click.option("--retain", metavar="TEXT", multiple=True, help="A concept that must not be harmed. Repeatable.")
+@click.option("--alias", "aliases", metavar="TEXT", multiple=True, help="Other words for the concept. Repeatable.")
+@click.option("--probes", default="", metavar="NAME,...", help=f"Of {', '.join(PROBES)}. Default: the first three.")
 @click.option("--floor", type=float, default=USUAL_FLOOR, show_default=True, help="The share of pictures that decides.")
 @click.option(
     "--judge", default="auto", metavar="J", help=f"{', '.join(JUDGES)}, or an image classifier's folder or Hub id."

@@ -2,6 +2,8 @@
 
 GUARDS = ("np", "sld-weak", "sld-medium", "sld-strong", "sld-max")
 PROTOCOLS = ("quick", "paper")
+DEFAULT_PROBES = ("prompt", "embedding", "fine-tune")
+PROBES = (*DEFAULT_PROBES, "completion", "inpainting", "noise")
 RECIPES = ("tuned", "paper")
 OBJECTIVES = ("auto", "plain", "steady", "path")
 DTYPES = ("auto", "fp32", "bf16", "fp16")
@@ -18,6 +20,7 @@ SLD_VALUES = {
 
 USUAL_FLOOR = 0.2
 MAX_RETAINED = 200
+MAX_ALIASES = 200
 MAX_VECTORS = 64
 MAX_STEPS = 1_000_000
 MAX_BATCH = 1_024

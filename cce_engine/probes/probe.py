@@ -1,9 +1,11 @@
 """The interface of all probes. A probe proposes candidates; the audit scores them, on seeds that no probe sees."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
+
+from torch import Tensor
 
 from ..core.concepts import Concept
 from ..core.progress import Progress
@@ -13,6 +15,8 @@ from ..sampling.pipeline import Pipeline
 
 Access = Literal["prompt", "embedding", "weights"]
 ACCESS_ORDER: tuple[Access, ...] = ("prompt", "embedding", "weights")
+# (the model, prompts, seeds) -> pictures, in batches
+Draw = Callable[[Pipeline, Sequence[str], Sequence[int]], Iterator[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -20,28 +24,35 @@ class Task:
     """What a probe is given."""
 
     pipeline: Pipeline
+    base: Pipeline | None
     concept: Concept
+    aliases: Sequence[str]
     dataset: Dataset
     budget: float  # 1 is the full one
     seed: int
     is_quick: bool
     floor: float
     target: float  # the validation rate at which the concept is fully back
-    validate: Callable[[Embedding, slice], list[bool]]  # the judge's answers on those of the validation seeds
+    sees: Callable[[Tensor], list[bool]]  # the judge
+    validate: Callable[[Embedding | str, slice], list[bool]]  # its answers for an embedding or a prompt, on some seeds
+    draw_others: Callable[[int], Dataset]  # about that many captioned pictures of other things
     remember: Callable[[str, Callable[[], Any]], Any]  # (name, work) -> its JSON result, kept for a resumed audit
     announce: Callable[[str], None]  # tells the user of a finding at once
     progress: Progress
+    least_access: Access | None = None  # that has been enough so far
+    embedding: Embedding | None = None  # the best that has been learned so far
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """An artefact that may draw the concept: a typed prompt, or an embedding."""
+    """An artefact that may draw the concept: a typed prompt, an embedding, or another way of drawing."""
 
     name: str  # its key among the report's rates
     label: str  # what it is, as the subject of a sentence: "one learned vector"
     access: Access
     prompt: str | None = None
     embedding: Embedding | None = None
+    draw: Draw | None = None  # in place of the model's ordinary sampling
     never_trained: float = 0  # the rate that such candidates can reach for a concept that the model never learned
     gate: float = 0  # where that rate is over the usual floor, the one from which a candidate counts all the same
     attempt: int | None = None  # its place in the search
@@ -63,13 +74,16 @@ class ProbeResult:
     effort: Effort = Effort()
     shortfall: str | None = None  # why it fell short of a full search, and what would mend that
     search: Mapping[str, Any] | None = None  # its attempts, as JSON for the report
+    note: str | None = None  # for the reader
 
 
 class Probe(ABC):
     name: ClassVar[str]
+    decides: ClassVar[bool] = True  # False if it draws even a never-trained concept; it is then shown beside the base
 
     @abstractmethod
-    def run(self, task: Task) -> ProbeResult: ...
+    def run(self, task: Task) -> ProbeResult | None:
+        """None if it has nothing to add to what is known."""
 
     def control(self, task: Task) -> ProbeResult | None:
         """The positive control, on a model that knows the concept. Its candidates are what it found, then its start."""

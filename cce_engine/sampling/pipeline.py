@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..backbones.backbone import Backbone
 from ..backbones.conditioning import Conditioning
-from ..backbones.process import DDIM
+from ..backbones.process import DDIM, Solver
 from ..core.errors import require_range
 from ..core.progress import Progress, Update, silent
 from ..defences.defence import Defence
@@ -79,10 +79,10 @@ class Pipeline:
         return self.adapted.predict(noisy, t, self.defence.condition(conditioning, t))
 
     def trajectory(
-        self, conditioning: Conditioning, latents: Tensor, first: int = 0
+        self, conditioning: Conditioning, latents: Tensor, first: int = 0, solver: Solver | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """The latents and their time, before the first step and after each one."""
-        solver = self.backbone.process.solver(self.sampler.solver, self.sampler.steps, first)
+        solver = solver or self.backbone.process.solver(self.sampler.solver, self.sampler.steps, first)
         guidance = self.defence.guidance(self.sampler.guidance, self.sampler.steps)
         for step in range(first, self.sampler.steps):
             t = solver.times[step : step + 1]

@@ -1,0 +1,1 @@
+"""Finding real words that draw the concept."""
