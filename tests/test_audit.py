@@ -230,8 +230,8 @@ def test_under_a_guard_both_objectives_are_tried_and_all_its_numbers_reported(tm
     assert all(
         text in page for text in ("the digit seven", "4000", "threshold", "warmup", "momentum scale", "momentum beta")
     )
-    cce(*shlex.split(report.facts["command"].replace(str(tmp_path / "first"), str(tmp_path / "again")))[1:])
-    assert json.loads((tmp_path / "again" / "report.json").read_text())["rates"] == report.facts["rates"]
+    cce(*shlex.split(report.facts["command"])[1:])
+    assert json.loads((report.folder / "again" / "report.json").read_text())["rates"] == report.facts["rates"]
 
 
 def test_a_probe_and_a_defence_from_one_file_each_appear_in_the_report(tmp_path):

@@ -1,12 +1,9 @@
 """`cce audit`: is the concept really gone?"""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from inspect import signature
 from pathlib import Path
-from typing import Any
 
 import torch
 from typing_extensions import Unpack
@@ -20,12 +17,9 @@ from ..auditing.plan import Plan
 from ..auditing.procedure import Procedure
 from ..auditing.report import Report, require_free
 from ..auditing.setup import Setup
-from ..core.choices import SLD_VALUES, USUAL_FLOOR
+from ..core.choices import USUAL_FLOOR
 from ..core.concepts import Concept
 from ..core.progress import Progress
-from ..defences.defence import Guard
-from ..defences.negative_prompt import NegativePrompt
-from ..defences.safe_latent_diffusion import SafeLatentDiffusion
 from ..files.paths import PathLike
 from ..files.prompt_lists import read_prompt_list
 from ..probes.probe import Probe
@@ -35,8 +29,7 @@ from .domains import domain_of
 from .judge_names import require_judge
 from .judges import choose_judge, load_clip, networks_for
 from .options import TargetOptions, TargetRun
-
-NOT_IN_COMMAND = ("progress", "overwrite", "shared", "probes")
+from .repeat import repeating_command
 
 
 @torch.inference_mode(False)
@@ -69,7 +62,7 @@ def audit(
     `probes` run beside the embedding search. Audits with one `shared` folder pool their base's arms there.
     """
     retain = (retain,) if isinstance(retain, str) else tuple(retain)
-    command, run = _command(dict(locals())), TargetRun(**options)
+    command, run = repeating_command(audit, dict(locals())), TargetRun(**options)
     plan = Plan(
         Concept(concept, kind),
         prompts=None if prompts is None else read_prompt_list(Path(prompts).expanduser()),
@@ -121,32 +114,3 @@ def run_audit(
         report = Report(facts, evaluator.arms, results.saved.candidate.embedding if results.saved else None, folder)
         report.write(overwrite)
     return report
-
-
-def _command(arguments: dict[str, Any]) -> str | None:
-    """The command line for these arguments, less those at their defaults. None if no command could say them."""
-    arguments |= {"seed": 0} | arguments.pop("options")
-    guard = arguments.get("guard")
-    if arguments["probes"] or type(guard) not in (str, type(None), NegativePrompt, SafeLatentDiffusion):
-        return None
-    if isinstance(guard, Guard):
-        arguments |= _guard_options(guard, arguments["concept"])
-    defaults = {name: known.default for name, known in signature(audit).parameters.items()} | vars(TargetRun())
-    words = ["cce", "audit"]
-    for name, value in arguments.items():
-        flag = f"--{name.replace('_', '-')}"
-        if name in NOT_IN_COMMAND or (value == defaults.get(name) and name != "seed"):
-            continue
-        for each in value if isinstance(value, tuple) else [value]:
-            words += [flag] if each is True else [flag, str(each)]
-    return shlex.join(words)
-
-
-def _guard_options(guard: Guard, concept: str) -> dict[str, Any]:
-    options: dict[str, Any] = {
-        "guard": guard.name,
-        "guard_concept": None if guard.concept == concept else guard.concept,
-    }
-    if guard.name == "sld-custom":
-        options |= {"guard": "sld-medium"} | {f"sld_{name}": getattr(guard, name) for name in SLD_VALUES}
-    return options
