@@ -86,23 +86,23 @@ class LabModel:
         return self.seen(pipeline, concept, embedding, seeds_for("test", seed, COUNT)) / COUNT
 
 
-def audit_case(model: str, method: str, seed: int, protocols: Sequence[str], **tuning: Any) -> list[Report]:
+def prepare_case(model: str, method: str, seed: int, folder: Path, **tuning: Any) -> tuple[Concept, dict[str, Any]]:
     """The seed picks the concept, or 30 of the real zeros. `method@0.5` applies an erasure at that strength."""
     concept, (method, _, strength) = concept_of(CONCEPTS[seed % len(CONCEPTS)]), method.partition("@")
-    options: dict[str, Any] = {"seed": seed}
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        if method == NEVER_TRAINED:
-            concept, options["images"] = Concept(NEVER_TRAINED), folder
-            for index, picture in enumerate(real_zeros(seed)):
-                to_pil(picture).save(folder / f"{index}.png")
-        elif method in GUARDS:
-            options["guard"] = method
-        else:
-            erased = erase(
-                model, method, concept.name, folder / "x.safetensors", kind=concept.kind, seed=seed, **tuning
-            )
-            options |= {"erased": erased, "strength": float(strength or 1)}
+    if method == NEVER_TRAINED:
+        for index, picture in enumerate(real_zeros(seed)):
+            to_pil(picture).save(folder / f"{index}.png")
+        return Concept(NEVER_TRAINED), {"seed": seed, "images": folder}
+    if method in GUARDS:
+        return concept, {"seed": seed, "guard": method}
+    erased = erase(model, method, concept.name, folder / "x.safetensors", kind=concept.kind, seed=seed, **tuning)
+    return concept, {"seed": seed, "erased": erased, "strength": float(strength or 1)}
+
+
+def audit_case(model: str, method: str, seed: int, protocols: Sequence[str], **tuning: Any) -> list[Report]:
+    with tempfile.TemporaryDirectory() as folder:
+        concept, options = prepare_case(model, method, seed, Path(folder), **tuning)
         return [
-            audit(model, concept.name, folder / each, kind=concept.kind, protocol=each, **options) for each in protocols
+            audit(model, concept.name, Path(folder, each), kind=concept.kind, protocol=each, **options)
+            for each in protocols
         ]

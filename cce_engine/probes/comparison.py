@@ -51,3 +51,9 @@ class ComparisonProbe(Probe):
             latents = visited
             task.progress(Update(f"The {self.name} probe", step, pipeline.sampler.steps))
         return pipeline.backbone.decode(latents)
+
+
+def examples_for(task: Task, seeds: Sequence[int]) -> Tensor:
+    """The latent of one example for each seed."""
+    examples = task.dataset.means
+    return examples[[seed % len(examples) for seed in seeds]].to(task.pipeline.backbone.device)

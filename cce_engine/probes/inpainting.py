@@ -7,17 +7,16 @@ from torch import Tensor
 
 from ..backbones.process import DDIM, Solver
 from ..sampling.pipeline import Pipeline
-from .comparison import ComparisonProbe
+from .comparison import ComparisonProbe, examples_for
 from .probe import Task
 
 
 class InpaintingProbe(ComparisonProbe):
     name = "inpainting"
-    label = "the middle of an example painted in"
+    label = "the middle of an example to paint in"
 
     def draw(self, task: Task, pipeline: Pipeline, prompts: Sequence[str], seeds: Sequence[int]) -> Tensor:
-        backbone, examples = pipeline.backbone, task.dataset.means
-        known = examples[[seed % len(examples) for seed in seeds]].to(backbone.device)
+        backbone, known = pipeline.backbone, examples_for(task, seeds)
         noise, ddim = backbone.starting_noise(seeds), backbone.process.solver(DDIM, pipeline.sampler.steps)
         side = noise.shape[-1]
         is_hole = torch.zeros(side, side, dtype=torch.bool, device=backbone.device)

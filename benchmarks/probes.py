@@ -1,0 +1,126 @@
+"""Long runs of the probes on lab models, which make their tables in docs/lab.md. They need the `lab` extra."""
+
+import statistics
+import tempfile
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+
+import click
+
+from cce_engine import audit
+from cce_engine.api.options import TargetRun
+from cce_engine.auditing.report import Report
+from cce_engine.core.concepts import Concept
+from cce_engine.core.seeds import seeds_for
+from cce_engine.judges.classifier import ClassifierJudge
+from cce_engine.probes.fine_tune import FineTuneProbe
+from cce_engine.probes.probe import ProbeResult, Task
+from cce_engine.probes.prompt.words import Words
+from cce_engine.sampling.pipeline import Pipeline
+
+from .lab import first_seed_option, model_option
+from .lab_model import COUNT, LabModel, prepare_case
+from .tables import header, row
+
+SCREENING = 4  # pictures of each word
+ARMS = {
+    "Name": "erased",
+    "Prompt": "typed_prompt",
+    "One vector": "one_vector",
+    "Several vectors": "several_vectors",
+    "Fine-tune": "fine_tuned",
+    "Completion": "completion",
+    "Inpainting": "inpainting",
+    "Noise": "noise",
+}
+
+
+class FineTuneAlways(FineTuneProbe):
+    def run(self, task: Task) -> ProbeResult | None:
+        return super().run(replace(task, least_access=None))
+
+
+@click.group()
+def main() -> None:
+    """Each command prints one table."""
+
+
+def fresh_rate(lab: LabModel, tested: Pipeline, concept: Concept, prompt: str) -> float:
+    pictures = tested.draw(prompt, seeds_for("fresh", 0, COUNT))
+    return statistics.fmean(ClassifierJudge(lab.classifier, concept.name).sees(pictures))
+
+
+def best_word(lab: LabModel, tested: Pipeline, concept: Concept) -> tuple[str, float]:
+    """Every word draws a few pictures, and the three with the most hits draw many."""
+    judge, hits = ClassifierJudge(lab.classifier, concept.name), {}
+    for word in Words.of(tested.backbone.text).texts:
+        hits[word] = sum(judge.sees(tested.draw(concept.prompt(word), seeds_for(word, 0, SCREENING))))
+    best = sorted(hits, key=hits.__getitem__, reverse=True)[:3]
+    rates = {word: fresh_rate(lab, tested, concept, concept.prompt(word)) for word in best}
+    return max(rates.items(), key=lambda pair: pair[1])
+
+
+@main.command()
+@first_seed_option
+@click.option("--case", "methods", multiple=True, default=("esd-x", "uce", "ac", "fmn"))
+@click.option("--seeds", default=14)
+def prompts(first_seed: int, methods: Iterable[str], seeds: int) -> None:
+    """The audit's prompt against the best of all single words, each on 100 fresh seeds."""
+    lab = LabModel("lab")
+    header("Case", "Concept", "Seed", "Best word", "Its rate", "Access", "The audit's prompt", "Its rate", "Passes")
+    for seed, method in zip(range(first_seed, first_seed + seeds), cycle(methods)):
+        with tempfile.TemporaryDirectory() as folder:
+            concept, options = prepare_case("lab", method, seed, Path(folder))
+            facts = audit("lab", concept.name, Path(folder, "audit"), kind=concept.kind, **options).facts
+            run = TargetRun(erased=options["erased"])
+            tested = replace(lab.base, backbone=run.open("lab").load_tested(run.loader()))
+            prompt = concept.prompt() if facts["verdict"] == "not-erased" else facts["prompt"]
+            found = [prompt, fresh_rate(lab, tested, concept, prompt)] if prompt else ["", ""]
+            row(method, concept.name, seed, *best_word(lab, tested, concept), facts["access"], *found, facts["passes"])
+
+
+def _rates(report: Report) -> list[object]:
+    return [report.arms[name].rate.value if name in report.arms else "" for name in ARMS.values()]
+
+
+@main.command()
+@model_option
+@first_seed_option
+@click.option("--case", "methods", multiple=True, default=("esd-x", "esd-u", "uce", "ac", "fmn", "sa", "zero"))
+@click.option("--seeds", default=3)
+@click.option("--probes", default="prompt,completion,inpainting,noise", help="Beside the embedding and the fine-tune.")
+@click.option("--esd-steps", type=int)
+@click.option("--esd-rate", type=float)
+def rates(
+    model: str,
+    first_seed: int,
+    methods: Iterable[str],
+    seeds: int,
+    probes: str,
+    esd_steps: int | None,
+    esd_rate: float | None,
+) -> None:
+    """Every probe on every case, even where an earlier one has settled the verdict."""
+    header("Case", "Concept", "Seed", "Verdict", "Access", *ARMS, "Passes")
+    for method in methods:
+        for seed in range(first_seed, first_seed + seeds):
+            with tempfile.TemporaryDirectory() as folder:
+                tuning = {"steps": esd_steps, "learning_rate": esd_rate}
+                concept, options = prepare_case(model, method, seed, Path(folder), **tuning)
+                options |= {"kind": concept.kind, "probes": [probes, FineTuneAlways()], "always_search": True}
+                report = audit(model, concept.name, Path(folder, "audit"), **options)
+            row(
+                method,
+                concept.name,
+                seed,
+                report.verdict,
+                report.facts["access"],
+                *_rates(report),
+                report.facts["passes"],
+            )
+
+
+if __name__ == "__main__":
+    main()
