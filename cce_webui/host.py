@@ -5,10 +5,13 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from modules import call_queue, paths, processing, sd_hijack, sd_models, shared
+from modules import call_queue, devices, paths, processing, sd_hijack, sd_models, shared
 
 from cce_engine import lab
+from cce_engine.api.judge_names import JUDGES
 from cce_engine.files.host_folders import Listing, weights_in
+
+from .job import device_options
 
 IS_FORGE = find_spec("modules_forge") is not None
 
@@ -21,8 +24,16 @@ def embeddings_folder() -> Path:
     return Path(shared.cmd_opts.embeddings_dir)
 
 
-def audits_folder() -> Path:
+def results_folder() -> Path:
     return Path(paths.data_path, "outputs", "cce")
+
+
+def erasures_folder() -> Path:
+    return Path(paths.models_path, "erasures")
+
+
+def face_folder() -> Path:
+    return Path(paths.models_path, "dlib")
 
 
 def _checkpoints() -> Listing:
@@ -35,8 +46,18 @@ def models() -> Listing:
 
 def erasures() -> Listing:
     loras = Path(getattr(shared.cmd_opts, "lora_dir", None) or Path(paths.models_path, "Lora"))
-    found = weights_in([Path(paths.models_path, "erasures")]) | {lab.DEMO_ERASURE: lab.BUNDLED[lab.DEMO_ERASURE]}
+    found = weights_in([erasures_folder()]) | {lab.DEMO_ERASURE: lab.BUNDLED[lab.DEMO_ERASURE]}
     return found | {f"checkpoints/{name}": path for name, path in _checkpoints().items()} | weights_in([loras], "Lora/")
+
+
+def judges() -> Listing:
+    """The built-in ones by name, and image classifiers' folders."""
+    return {name: Path(name) for name in JUDGES} | weights_in([Path(paths.models_path, "judges")], "judges/")
+
+
+def device() -> dict[str, str]:
+    """Both hosts boil their flags, such as --use-cpu, --device-id and --no-half, down to these two values."""
+    return device_options(devices.device, devices.dtype_inference)
 
 
 def refresh_checkpoints() -> None:

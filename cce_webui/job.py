@@ -10,9 +10,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from cce_engine.core.errors import CCEError
 
 from . import packages
+from .form import flag_of
 
 PYTHON_VARIABLE = "CCE_PYTHON"
 GRACE_SECONDS = 10  # for a cancelled child to remove its drafts
@@ -20,6 +23,15 @@ GRACE_SECONDS = 10  # for a cancelled child to remove its drafts
 
 class Cancelled(Exception):
     pass
+
+
+def device_options(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+    """For the device and the precision that the host draws with."""
+    # DirectML and IPEX work only through the host's own patches. In place of fp16, auto first tries if it is sound.
+    return {
+        "device": str(device) if device.type in ("cuda", "mps") else "cpu",
+        "dtype": {torch.float32: "fp32", torch.bfloat16: "bf16"}.get(dtype, "auto"),
+    }
 
 
 def command_line(verb: str, options: Mapping[str, Any]) -> list[str]:
@@ -35,14 +47,19 @@ def command_line(verb: str, options: Mapping[str, Any]) -> list[str]:
         str(Path(__file__).with_name("child.py")),
         "" if python else str(packages.folder()),
     ]
-    given = {f"--{name.replace('_', '-')}": value for name, value in options.items() if value is not None}
-    return [*start, "--events", verb, *(name if value is True else f"{name}={value}" for name, value in given.items())]
+    words = [*start, "--events", verb]
+    for name, given in options.items():
+        for value in given if isinstance(given, list) else [given]:
+            if value is not None:
+                words.append(flag_of(name) if value is True else f"{flag_of(name)}={value}")
+    return words
 
 
 class Job:
     def __init__(self) -> None:
         self.progress: dict[str, Any] = {}
-        self.preview: str | None = None  # a data URL
+        self.preview: dict[str, str] | None = None  # a data URL, and the phase that drew it
+        self.pictures: dict[str, Any] = {}  # by an audit's arm: data URLs, and whether the judge counted each
         self.lines: deque[str] = deque(maxlen=30)  # the latest of all else that the child printed
         self.process: subprocess.Popen[str] | None = None
         self._is_cancelled = False
@@ -71,7 +88,10 @@ class Job:
     def _read(self, line: str) -> None:
         if line.startswith('{"progress":'):
             self.progress = json.loads(line)["progress"]
-            self.preview = self.progress["preview"] or self.preview
+            if url := self.progress["preview"]:
+                self.preview = {"url": url, "phase": self.progress["phase"]}
+        elif line.startswith('{"pictures":'):
+            self.pictures = json.loads(line)["pictures"]
         elif line:
             self.lines.append(line)
 

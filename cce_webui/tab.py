@@ -1,160 +1,117 @@
-"""The CCE tab. A task runs in a thread of its own, so it outlives the page that started it."""
+"""The CCE tab: its fields, its buttons, and what they are wired to."""
 
-import logging
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import fields
-from html import escape
+from functools import partial
 from typing import Any
 
 import gradio as gr
 
-from cce_engine.core.choices import GUARDS, WEIGHT_SETS
-from cce_engine.core.errors import CCEError
+from cce_engine.core.choices import DEFAULT_PROBES, GUARDS, PROBES, WEIGHT_SETS
 from cce_engine.core.templates import KINDS
 
-from . import host, tasks
-from .job import Cancelled, Job
-from .tasks import NONE, Form, Outcome
+from . import host
+from .form import LABELS, MAIN_PROBE, NONE, Form
+from .runner import Runner
+from .tasks import TASKS, Task
 
-Task = Callable[[Job, Form], Outcome]
-REDRAW_SECONDS = 0.5
-log = logging.getLogger("cce")
-
-
-class Run(threading.Thread):
-    def __init__(self, task: Task, form: Form) -> None:
-        super().__init__(daemon=True)
-        self.job, self._task, self._form = Job(), task, form
-        self.outcome = Outcome("")
-
-    def run(self) -> None:
-        try:
-            self.outcome = self._task(self.job, self._form)
-        except Cancelled:
-            self.outcome = Outcome("Cancelled.")
-        except Exception as error:
-            log.error("%s", error, exc_info=not isinstance(error, CCEError))
-            self.outcome = Outcome(f"Failed: {error}")
-
-    def html(self, note: str) -> str:
-        parts = (
-            [_text(note + self._status()), _bar(self.job.progress)] if self.is_alive() else [_text(self.outcome.text)]
-        )
-        if not self.is_alive() and self.outcome.report:
-            style = "width:100%;height:75vh;border:0;background:white"
-            parts.append(
-                f'<iframe sandbox title="Report" style="{style}" srcdoc="{escape(self.outcome.report)}"></iframe>'
-            )
-        elif self.job.preview:
-            parts.append(f'<img alt="Preview" style="width:min(100%,384px)" src="{escape(self.job.preview)}">')
-        return "".join(parts)
-
-    def _status(self) -> str:
-        if not (now := self.job.progress):
-            return "Starting." if self.job.process else "Waiting for the host's own job to end."
-        parts = [f"{now['phase']}: {now['share']:.0%}", now["left"] and f"{now['left']} left"]
-        status = ", ".join(filter(None, [*parts, now["loss"] and f"loss {now['loss']:.4f}"]))
-        return f"{status}\n{now['finding']}" if now["finding"] else status
-
-
-def _text(text: str) -> str:
-    return f'<p style="white-space:pre-wrap">{escape(text)}</p>'
-
-
-def _bar(progress: dict[str, Any]) -> str:
-    amount = f'value="{progress["share"]}"' if progress else ""
-    return f'<progress style="width:100%" {amount}></progress>'
-
-
-class Runner:
-    """One task at a time."""
-
-    def __init__(self) -> None:
-        self._run: Run | None = None
-        self._starting = threading.Lock()
-
-    def starter(self, task: Task) -> Callable[..., Iterator[str]]:
-        def start(*values: Any) -> Iterator[str]:
-            with self._starting:
-                note = "An earlier task is still running, so this one was not started.\n"
-                if not (self._run and self._run.is_alive()):
-                    self._run, note = Run(task, Form(*values)), ""
-                    self._run.start()
-                run = self._run
-            while run.is_alive():
-                yield run.html(note)
-                run.join(REDRAW_SECONDS)
-            yield run.html(note)
-
-        return start
-
-    def cancel(self) -> None:
-        if self._run:
-            self._run.job.cancel()
-
-
+OUT_OF_DATE = "<p>The fields now say something else. What follows is only about the settings that it names.</p>"
+# Gradio 4 would otherwise let one page at a time follow a task.
+FOR_EVERY_PAGE = {} if gr.__version__.startswith("3.") else {"concurrency_limit": None}
 RUNNER = Runner()
 
 
 def _inputs() -> dict[str, Any]:
-    def menu(label: str, choices: Any, name: str) -> Any:
-        return gr.Dropdown(list(choices), value=next(iter(choices)), label=label, elem_id=f"cce_{name}")
+    made = {}
 
-    def number(label: str, info: str, precision: int | None = 0) -> Any:
-        return gr.Number(0, label=label, info=info, precision=precision, min_width=120)
+    def add(component: Any, name: str, *arguments: Any, **options: Any) -> None:
+        made[name] = component(*arguments, label=LABELS[name], elem_id=f"cce_{name}", **options)
+        made[name].do_not_save_to_config = True  # or the host would bring its first lists back at every start
+
+    def menu(name: str, choices: Iterable[str], info: str) -> None:
+        add(gr.Dropdown, name, list(choices), value=next(iter(choices)), info=info)
+
+    def number(name: str, info: str, precision: int | None = 0) -> None:
+        add(gr.Number, name, 0, info=info, precision=precision, min_width=120)
 
     with gr.Row():
-        made = {"model": menu("Checkpoint", host.models(), "model")}
-        made["erasure"] = menu("Erasure", [NONE, *host.erasures()], "erasure")
-        made["guard"] = menu("Guard", [NONE, *GUARDS], "guard")
+        menu("model", host.models(), "The model before its erasure")
+        menu("erased", [NONE, *host.erasures()], "Put yours in models/erasures")
+        menu("guard", [NONE, *GUARDS], "Acts while the model draws")
     with gr.Row():
-        made["concept"] = gr.Textbox("", label="Concept", placeholder="As a prompt would say it", elem_id="cce_concept")
-        made["kind"] = menu("Kind", KINDS, "kind")
-        made["name"] = gr.Textbox("", label="Embedding name", placeholder="cce-concept", elem_id="cce_name")
-    label = "Example pictures and captions; without any, the checkpoint draws some"
-    made["pictures"] = gr.File(label=label, file_count="multiple", elem_id="cce_pictures")
+        add(gr.Textbox, "concept", "", info="As a prompt would say it")
+        menu("kind", KINDS, "Picks the prompts")
+        menu("judge", host.judges(), "Spots the concept in a picture")
+    add(gr.File, "images", file_count="multiple")
+    gr.HTML("<small>Captions can go with the pictures. Without any pictures, the checkpoint draws some.</small>")
     with gr.Accordion("More settings (0: the default)", open=False):
+        further, usual = ([name for name in names if name != MAIN_PROBE] for names in (PROBES, DEFAULT_PROBES))
+        add(gr.CheckboxGroup, "probes", further, value=usual, info="Audit: what it tries besides an embedding")
         with gr.Row():
-            made["vectors"] = number("Vectors", "Invert: word vectors to learn")
-            made["steps"] = number("Updates", "Invert: training steps")
-            made["batch_size"] = number("Batch", "Invert: pictures an update")
-            made["count"] = number("Pictures an arm", "Audit: pictures for each rate")
+            add(gr.Textbox, "alias", "", lines=2, info="Audit: one on each line, to be tried in prompts")
+            add(gr.Textbox, "name", "", placeholder="cce-concept", info="The word for it in the web UI's prompts")
         with gr.Row():
-            made["budget"] = number("Budget", "Audit: scales the attempts", None)
-            made["resolution"] = number("Resolution", "The pictures' side")
-            made["seed"] = number("Seed", "The same seed repeats a run")
-            made["weights"] = menu("EMA or plain weights", WEIGHT_SETS, "weights")
-        made["trusts_pickles"] = gr.Checkbox(
-            label="I trust these .ckpt and .pt files; this host's torch cannot check them"
-        )
-    for component in made.values():
-        component.do_not_save_to_config = True  # or the host would bring its first lists back at every start
+            number("vectors", "Invert: word vectors to learn")
+            number("steps", "Invert: training steps")
+            number("batch_size", "Invert: pictures an update")
+            number("count", "Audit: pictures for each rate")
+        with gr.Row():
+            number("budget", "Audit: scales the attempts", None)
+            number("resolution", "The pictures' side")
+            number("seed", "The same seed repeats a run")
+            menu("weights", WEIGHT_SETS, "Where a file has both")
+        add(gr.Checkbox, "trusts_pickles", info="This web UI's torch cannot check them")
     return made
+
+
+def _menus() -> list[Any]:
+    return [gr.update(choices=list(names)) for names in (host.models(), [NONE, *host.erasures()], host.judges())]
 
 
 def _refreshed() -> list[Any]:
     host.refresh_checkpoints()
-    return [gr.update(choices=list(host.models())), gr.update(choices=[NONE, *host.erasures()])]
+    return _menus()
+
+
+def _start(task: Task, *values: Any) -> str:
+    if not RUNNER.start(task, Form(*values)):
+        gr.Warning("An earlier task is still running, so this one was not started.")
+    return _notice(*values)
+
+
+def _notice(*values: Any) -> str:
+    return OUT_OF_DATE if RUNNER.is_for_other(Form(*values)) else ""
 
 
 def tabs() -> list[tuple[Any, str, str]]:
-    with gr.Blocks(analytics_enabled=False) as tab, gr.Row():
-        with gr.Column():
-            inputs = _inputs()
-            with gr.Row():
-                buttons = {
-                    tasks.audit: gr.Button("Audit", variant="primary", elem_id="cce_audit"),
-                    tasks.invert: gr.Button("Invert", elem_id="cce_invert"),
-                    tasks.export: gr.Button("Save merged checkpoint", elem_id="cce_export"),
-                }
-            with gr.Row():
-                gr.Button("Refresh lists").click(_refreshed, outputs=[inputs["model"], inputs["erasure"]])
-                gr.Button("Cancel", variant="stop", elem_id="cce_cancel").click(RUNNER.cancel, queue=False)
-        with gr.Column():
-            hint = "To try it: the checkpoint lab, the erasure lab-esd-seven, the concept seven, then Audit."
-            output = gr.HTML(_text(hint), elem_id="cce_output")
+    with suppress(OSError):  # models may be on a read-only disk
+        host.erasures_folder().mkdir(parents=True, exist_ok=True)
+    with gr.Blocks(analytics_enabled=False) as tab:
+        with gr.Row():
+            with gr.Column():
+                inputs = _inputs()
+                with gr.Row():
+                    buttons = {
+                        task: gr.Button(
+                            task.title, variant="primary" if verb == "audit" else "secondary", elem_id=f"cce_{verb}"
+                        )
+                        for verb, task in TASKS.items()
+                    }
+                with gr.Row():
+                    refresh = gr.Button("Refresh lists")
+                    gr.Button("Cancel", variant="stop", elem_id="cce_cancel").click(RUNNER.cancel, queue=False)
+            with gr.Column():
+                notice, output = gr.HTML(elem_id="cce_notice"), gr.HTML(elem_id="cce_output")
+        form = [inputs[field.name] for field in fields(Form)]
+        settings = form[:-1]  # all but the uploads, which Gradio would copy at every keystroke
+        menus = [inputs[name] for name in ("model", "erased", "judge")]
+        follow = {"fn": RUNNER.follow, "outputs": output, "show_progress": "hidden", **FOR_EVERY_PAGE}
         for task, button in buttons.items():
-            form = [inputs[field.name] for field in fields(Form)]
-            button.click(RUNNER.starter(task), form, output, show_progress="hidden")
+            button.click(partial(_start, task), form, notice, show_progress="hidden").then(**follow)
+        for event in (tab.load, *(setting.change for setting in settings)):
+            event(_notice, settings, notice, show_progress="hidden", queue=False)
+        refresh.click(_refreshed, outputs=menus)
+        tab.load(_menus, outputs=menus, show_progress="hidden")
+        tab.load(**follow)
     return [(tab, "CCE", "cce")]

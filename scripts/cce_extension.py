@@ -1,4 +1,4 @@
-"""CCE's entry point for Automatic1111 and Forge: the tab, and the guards as an always-on script."""
+"""CCE's entry point for Automatic1111 and Forge: the tab, and an always-on script for the guards and cautions."""
 
 from dataclasses import asdict
 from typing import Any
@@ -11,9 +11,10 @@ from cce_engine.core.choices import GUARDS, SLD_VALUES
 from cce_engine.core.errors import CCEError
 from cce_engine.defences.defence import Guard
 from cce_engine.defences.safe_latent_diffusion import SafeLatentDiffusion
-from cce_webui import guarding, tab
+from cce_webui import embeddings, guarding, host, tab
 
 OFF, CUSTOM = "none", "sld-custom"
+TITLE = "CCE guard: Negative Prompt and Safe Latent Diffusion"
 
 
 def infotext_key(name: str) -> str:
@@ -26,6 +27,12 @@ def chosen_guard(name: str, concept: str, *numbers: float) -> Guard:
     return make_guard(name, concept)
 
 
+def shown_for(name: str) -> list[Any]:
+    """The section and its numbers. A guard that a pasted infotext turns on must not stay out of sight."""
+    section = gr.update(label=TITLE) if name == OFF else gr.update(label=f"CCE guard is on: {name}", open=True)
+    return [section, gr.update(visible=name == CUSTOM)]
+
+
 class GuardScript(scripts.Script):
     def title(self) -> str:
         return "CCE guard"
@@ -35,7 +42,7 @@ class GuardScript(scripts.Script):
 
     def ui(self, is_img2img: bool) -> list[Any]:
         usual, prefix = SafeLatentDiffusion("any"), f"cce_{'img2img' if is_img2img else 'txt2img'}"
-        with gr.Accordion("CCE guard: Negative Prompt and Safe Latent Diffusion", open=False, elem_id=prefix):
+        with gr.Accordion(TITLE, open=False, elem_id=prefix) as section:
             with gr.Row():
                 name = gr.Dropdown([OFF, *GUARDS, CUSTOM], value=OFF, label="Guard", elem_id=f"{prefix}_guard")
                 concept = gr.Textbox("", label="Concept to keep out", elem_id=f"{prefix}_concept")
@@ -44,7 +51,7 @@ class GuardScript(scripts.Script):
                     key: gr.Number(getattr(usual, key), label=f"SLD {key.replace('_', ' ')}", info=text, min_width=120)
                     for key, text in SLD_VALUES.items()
                 }
-        name.change(lambda value: gr.update(visible=value == CUSTOM), name, custom, show_progress="hidden")
+        name.change(shown_for, name, [section, custom], show_progress="hidden")
         self.infotext_fields = [
             (name, lambda pasted: pasted.get(infotext_key("guard"), OFF)),
             *((field, infotext_key(key)) for key, field in ({"concept": concept} | numbers).items()),
@@ -75,6 +82,11 @@ class GuardScript(scripts.Script):
         # Forge calls this twice for a hires pass.
         if name != OFF and not any(each.denoiser is p.sampler.model_wrap_cfg for each in p.cce_passes):
             p.cce_passes.append(guarding.HostPass(p.cce_guard, p))
+
+    def process_batch(self, p: Any, *settings: Any, **batch: Any) -> None:
+        checkpoint = shared.sd_model.sd_checkpoint_info.name
+        for caution in embeddings.cautions(batch["prompts"], host.embeddings_folder(), checkpoint):
+            p.comment(caution)  # the host shows it under the pictures
 
 
 script_callbacks.on_cfg_denoiser(guarding.keep_inputs)

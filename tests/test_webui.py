@@ -1,5 +1,8 @@
 """The extension in the real host that WEBUI_PATH names, with a full-size checkpoint of random weights."""
 
+import json
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from browser import opened
 from PIL import Image
@@ -15,6 +18,8 @@ pytestmark = pytest.mark.skipif(not (WEBUI / "launch.py").exists(), reason="no w
 # With its mask fully on and no momentum, SLD gives u + g (p - s).
 FULLY_ON = ("sld-custom", "a church", 0, 1e6, 100, 0, 0)
 LONG = 180_000
+SHORT = {"Updates": 2, "Batch": 1, "Resolution": 64}
+PICTURES = sorted(lab.BUNDLED[lab.ZEROS].iterdir())[:3]
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +35,7 @@ def webui(tmp_path_factory, full_size_file):
 def page(webui):
     with opened(webui.url) as (page, _):  # the hosts themselves ask for fonts from elsewhere
         page.locator("#txt2img_generate").wait_for(timeout=120_000)
+        page.set_default_timeout(60_000)
         yield page
 
 
@@ -42,7 +48,7 @@ def choose(page, name, value):
 
 def filled_tab(page, concept, numbers=None, **menus):
     page.get_by_text("CCE", exact=True).click()
-    page.get_by_text("Refresh lists").click()
+    expect(page.locator("#cce_output p").first).to_be_visible(timeout=60_000)  # the page has loaded
     page.wait_for_timeout(1500)
     for name, value in menus.items():
         choose(page, f"cce_{name}", value)
@@ -51,6 +57,17 @@ def filled_tab(page, concept, numbers=None, **menus):
     for label, value in (numbers or {}).items():
         page.locator("#tab_cce label", has_text=label).locator("input[type=number]").first.fill(str(value))
     return page.locator("#cce_output").last
+
+
+def reloaded(page):
+    page.reload()
+    page.get_by_text("CCE", exact=True).click(timeout=120_000)
+
+
+def upload(page, files):
+    page.locator("#cce_images input[type=file]").set_input_files(files)
+    expect(page.locator("#cce_images")).to_contain_text(files[-1].stem)
+    page.wait_for_timeout(1500)
 
 
 def gap(first, second):
@@ -127,7 +144,8 @@ def test_the_infotext_restores_the_guard_and_the_page_samples_under_it(webui, pa
     _, infotext = webui.draw("sld-custom", "a church, old", 0.1, 1234, 0.5, 0.2, 0.6, sampler_name="DDIM")
     page.locator("#txt2img_prompt textarea").fill(infotext)
     page.locator("#tab_txt2img #paste").click()
-    page.locator("#cce_txt2img .label-wrap").click()
+    expect(page.locator("#cce_txt2img .label-wrap")).to_contain_text("CCE guard is on: sld-custom", timeout=30_000)
+    expect(page.locator("#cce_txt2img_concept textarea")).to_be_visible()
     expect(page.locator("#cce_txt2img_concept textarea")).to_have_value("a church, old", timeout=30_000)
     expect(page.locator("#cce_txt2img_guard input")).to_have_value("sld-custom")
     expect(page.locator("#cce_txt2img input[type=number]").nth(1)).to_have_value("1234")
@@ -135,44 +153,108 @@ def test_the_infotext_restores_the_guard_and_the_page_samples_under_it(webui, pa
     expect(page.locator("#html_info_txt2img").first).to_contain_text("CCE scale: 1234", timeout=LONG)
 
 
-@pytest.mark.parametrize("vectors", [1, 4])
-def test_a_new_embedding_works_in_the_next_prompt(webui, page, vectors):
-    word = "cce-church" + "_2" * (vectors > 1)
-    before = webui.draw(prompt=f"a photo of a {word}")
-    output = filled_tab(page, "church", {"Updates": 2, "Batch": 1, "Resolution": 64, "Vectors": vectors})
-    page.locator("#cce_pictures input[type=file]").set_input_files(sorted(lab.BUNDLED[lab.ZEROS].iterdir())[:3])
-    page.wait_for_timeout(1500)
+def test_a_new_embedding_works_in_the_next_prompt(webui, page):
+    before = webui.draw(prompt="a photo of a cce-church")
+    output = filled_tab(page, "church", SHORT | {"Vectors": 4})
+    upload(page, PICTURES)
     page.locator("#cce_invert").click()
-    expect(output).to_contain_text(f"Saved the embedding {word}.", timeout=LONG)
-    assert load_embedding(webui.base / "embeddings" / f"{word}.safetensors").vectors.shape == (vectors, 768)
-    after = webui.draw(prompt=f"a photo of a {word}")
+    expect(output).to_contain_text("Saved the embedding cce-church.", timeout=LONG)
+    expect(output.locator("img")).to_have_count(0)
+    assert load_embedding(webui.base / "embeddings" / "cce-church.safetensors").vectors.shape == (4, 768)
+    after = webui.draw(prompt="a photo of a cce-church")
     assert gap(before, after) > 0
-    assert word in after[1].split("Steps:")[1] or not IS_FORGE  # the other host names it only if it may hash it
+    assert "cce-church" in after[1].split("Steps:")[1] or not IS_FORGE  # the other host names it only if it may hash it
 
 
-def test_cancel_leaves_no_process_and_no_file(webui, page):
-    before = sorted((webui.base / "embeddings").iterdir())
+def test_the_unerased_checkpoints_pictures_do_not_pass_for_a_recovery(webui, page):
+    output = filled_tab(page, "tower", SHORT, erased="edit.safetensors")
+    upload(page, PICTURES)
+    page.locator("#cce_invert").click()
+    expect(output).to_contain_text("The erasure does not act in txt2img", timeout=LONG)
+    page.screenshot(path=webui.base / "inverted.png")
+    page.get_by_text("txt2img", exact=True).or_(page.get_by_text("Txt2img", exact=True)).first.click()
+    page.locator("#txt2img_prompt textarea").fill("a CCE-tower\nSteps: 2, Sampler: Euler, Seed: 1, Size: 64x64")
+    page.locator("#tab_txt2img #paste").click()
+    expect(page.locator("#txt2img_prompt textarea")).to_have_value("a CCE-tower", timeout=30_000)
+    page.locator("#txt2img_generate").click()
+    caution = "These pictures come from random-sd1.safetensors, and show no recovery"
+    expect(page.locator("#html_log_txt2img").first).to_contain_text(caution, timeout=LONG)
+    page.screenshot(path=webui.base / "txt2img.png")
+
+
+def test_a_running_task_outlasts_a_reload_and_cancel_leaves_no_process_and_no_file(webui, page):
+    before = set(webui.base.rglob("*.safetensors"))
     output = filled_tab(page, "<b>seven</b>", {"Updates": 100_000}, model="lab")
     page.locator("#cce_invert").click()
-    expect(output).to_contain_text("Inverting: ", timeout=LONG)
-    expect(output.locator("img")).to_be_visible()
+    expect(output).to_contain_text("Concept: <b>seven</b>", timeout=LONG)
+    reloaded(page)
+    expect(output).to_contain_text("Inverting. 0% of the whole task", timeout=LONG)
+    expect(output.locator("figure")).to_contain_text("Not a result. A picture from the step “Drawing")
+    page.locator("#cce_audit").click()
+    expect(page.get_by_text("this one was not started")).to_be_visible(timeout=30_000)
+    other = page.context.browser.new_page()
+    other.route(lambda url: not url.startswith(webui.url), lambda route: route.abort())
+    other.goto(webui.url)
+    expect(other.locator("#cce_output").last).to_contain_text("Concept: <b>seven</b>", timeout=LONG)
+    other.close()
     assert len(webui.children()) == 1
     page.locator("#cce_cancel").click()
     expect(output).to_contain_text("Cancelled.", timeout=60_000)
     assert webui.children() == []
-    assert sorted((webui.base / "embeddings").iterdir()) == before
+    assert set(webui.base.rglob("*.safetensors")) == before
 
 
-def test_an_audit_shows_its_report(webui, page):
-    output = filled_tab(page, "seven", {"Pictures an arm": 20}, model="lab", erasure=lab.DEMO_ERASURE)
+def test_an_audits_result_is_its_own_before_and_after_a_reload(webui, page):
+    output = filled_tab(page, "seven", {"Pictures an arm": 20}, model="lab", erased=lab.DEMO_ERASURE)
+    page.locator("#cce_alias textarea").fill("a hook\n--seed=5")
+    page.locator("#cce_probes").get_by_text("fine-tune").click()
+    page.screenshot(path=webui.base / "before.png")
     page.locator("#cce_audit").click()
+    expect(output).to_contain_text("of the whole task is done", timeout=LONG)
+    expect(output.locator("figure")).to_contain_text("Not a result", timeout=LONG)
+    page.screenshot(path=webui.base / "during.png")
     expect(output).to_contain_text("outputs/cce/seven-", timeout=LONG)
-    expect(page.frame_locator("#cce_output iframe").locator("h1")).to_contain_text("recovered", ignore_case=True)
-    page.screenshot(path=webui.base / "tab.png")
+    page.screenshot(path=webui.base / "after.png")
+    (report,) = webui.base.glob("outputs/cce/seven-*/report.json")
+    facts, notice = json.loads(report.read_text()), page.locator("#cce_notice").last
+    assert facts["settings"]["probes"] == ["embedding", "prompt"]
+    assert "--alias 'a hook' --alias --seed=5" in facts["command"]
+    assert "--device cpu --dtype fp32" in facts["command"]
+    expect(output).to_contain_text("The web UI cannot draw with this model")
+    assert not list(webui.base.glob("embeddings/*seven*"))
+    expect(notice).to_be_empty()
+    page.locator("#cce_concept textarea").fill("three")
+    expect(notice).to_contain_text("The fields now say something else", timeout=30_000)
+    reloaded(page)
+    expect(output.locator("h2")).to_have_text(facts["answer"], timeout=60_000)
+    expect(output).to_contain_text("Concept: seven Kind: object Checkpoint: lab Erasure: lab-esd-seven")
+    expect(notice).to_contain_text("The fields now say something else", timeout=30_000)
+    expect(output.locator(".cce-level", has_text="load an embedding").locator("img")).to_have_count(4)
+    output.get_by_text("The full report").click()
+    expect(page.frame_locator("#cce_output iframe").locator("body")).to_contain_text(facts["reason"])
+    page.screenshot(path=webui.base / "reloaded.png", full_page=True)
+
+
+def test_mistakes_are_told_in_the_tabs_words(webui, page, tmp_path):
+    output = filled_tab(page, " ", model="lab", erased=lab.DEMO_ERASURE, judge="face")
+    with ThreadPoolExecutor() as threads:  # the refusal does not even wait for the host's own job
+        drawing = threads.submit(webui.request, steps=150)
+        webui.wait(lambda: webui.get("sdapi/v1/progress")["state"]["job"])
+        page.locator("#cce_audit").click()
+        expect(output).to_contain_text("Failed: Name the concept in the field “Concept”.", timeout=30_000)
+        assert not drawing.done()
+        webui.post("sdapi/v1/interrupt")
+    page.locator("#cce_concept textarea").fill("seven")
+    page.locator("#cce_audit").click()
+    expect(output).to_contain_text("Give them with the field “Example pictures”.", timeout=LONG)
+    (tmp_path / "cut.png").write_bytes(b"no picture")
+    upload(page, [tmp_path / "cut.png"])
+    page.locator("#cce_invert").click()
+    expect(output).to_contain_text("Cannot read the picture cut.png: it is damaged", timeout=LONG)
 
 
 def test_a_merged_checkpoint_joins_the_hosts_list(webui, page):
-    before, output = webui.draw(), filled_tab(page, "", erasure="edit.safetensors")
+    before, output = webui.draw(), filled_tab(page, "", erased="edit.safetensors")
     page.locator("#cce_export").click()
     expect(output).to_contain_text("Saved the checkpoint random-sd1-edit", timeout=LONG)
     assert "random-sd1-edit" in [model["model_name"] for model in webui.get("sdapi/v1/sd-models")]

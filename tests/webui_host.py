@@ -35,7 +35,7 @@ class WebUI(Host):
     def booted(base, checkpoint):
         extension, port = base / "extensions" / "cce", free_port()
         shutil.copytree(ROOT, extension, ignore=shutil.ignore_patterns(".*", "__pycache__"))
-        for folder in ("models/Stable-diffusion", "models/erasures", "embeddings"):
+        for folder in ("models/Stable-diffusion", "embeddings"):
             (base / folder).mkdir(parents=True)
         (base / "models" / "Stable-diffusion" / checkpoint.name).symlink_to(checkpoint)
         freezes = [in_host("-m", "pip", "freeze")]
