@@ -11,6 +11,7 @@ from .core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .api.audit import audit
+    from .api.check import check
     from .api.demo import demo
     from .api.erase import erase
     from .api.export import export
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CCEError",
     "audit",
+    "check",
     "demo",
     "erase",
     "export",

@@ -23,11 +23,12 @@ from ..core.progress import Progress
 from ..files.paths import PathLike
 from ..files.prompt_lists import read_prompt_list
 from ..probes.probe import Probe
+from ..runtime.devices import pick_device
 from ..sampling.pipeline import PAPER_GUIDANCE
 from ..weights.erasures import ErasureFacts
 from .domains import domain_of
 from .judge_names import require_judge
-from .judges import choose_judge, load_clip, networks_for
+from .judges import Judging, load_clip, prepare_judging, similarity_judge
 from .options import TargetOptions, TargetRun
 from .probes import choose_probes
 from .repeat import repeating_command
@@ -90,11 +91,14 @@ def audit(
     require_free(folder, run.overwrite)
     target, loader = run.open(model, concept), run.loader()
     plan = replace(plan, examples=run.examples(images, target.base), negatives=run.examples(negatives, target.base))
+    domain = domain_of(target.base)
+    judging = prepare_judging(plan, domain, pick_device(run.device), target.has_base)
     tested = target.load_tested(loader)
     base = loader.load(target.base) if target.has_base else None
-    setup = Setup.of(tested, base, target.defence, plan, domain_of(target.base))
+    setup = Setup.of(tested, base, target.defence, plan, domain)
     erasure = target.erasure.facts() if target.erasure else None
-    return run_audit(setup, folder, run.progress, erasure, command, run.overwrite, Path(shared) if shared else None)
+    pool = Path(shared) if shared else None
+    return run_audit(setup, folder, run.progress, erasure, command, run.overwrite, pool, judging)
 
 
 def run_audit(
@@ -105,15 +109,17 @@ def run_audit(
     command: str | None = None,
     overwrite: bool = False,
     shared: Path | None = None,
+    judging: Judging | None = None,
 ) -> Report:
     """From models in memory, for the verb and the hosts alike."""
     require_free(folder, overwrite)
-    forecast, networks, notes = Forecast(setup, progress), networks_for(setup), list[str]()
-    judge, examples = choose_judge(setup, networks, forecast)
+    judging = judging or prepare_judging(setup.plan, setup.domain, setup.tested.backbone.device, bool(setup.base))
+    forecast, networks, notes = Forecast(setup, progress), judging.networks, list[str]()
     require_judgeable(setup, networks)
+    judge = judging.judge or similarity_judge(setup, networks, forecast)
     with open_journal(folder, setup.identity, overwrite, shared) as journal:
         evaluator = Evaluator(setup, judge, networks, journal, forecast)
-        results = Procedure(evaluator, examples, partial(load_clip, setup, notes)).run()
+        results = Procedure(evaluator, judging.examples, partial(load_clip, setup, notes)).run()
         facts = gather_facts(evaluator, results, erasure, command)
         facts["notes"] += notes
         report = Report(facts, evaluator.arms, results.saved.candidate.embedding if results.saved else None, folder)

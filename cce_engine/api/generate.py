@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import torch
 from typing_extensions import Unpack
 
 from ..backbones.prediction_type import refuse_other_prediction
@@ -18,6 +19,7 @@ from .options import TargetOptions, TargetRun
 HOST_SYNTAX = r"embedding:[\w-]+(\.safetensors|\.pt|\.bin)?"
 
 
+@torch.inference_mode(False)
 def generate(
     model: PathLike,
     prompt: str,

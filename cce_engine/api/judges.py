@@ -1,14 +1,15 @@
 """Choosing and loading the judges of one audit."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from .. import lab
 from ..auditing.plan import Plan
 from ..auditing.setup import Setup
-from ..core.domain import GENERAL
+from ..core.domain import GENERAL, Domain
 from ..core.errors import CCEError
 from ..core.progress import Progress
 from ..files.examples import Examples
@@ -29,19 +30,38 @@ MAX_REFERENCES = 100
 CLASSIFIERS = {"lab": str(lab.JUDGE), GENERAL.classifier_name: GENERAL.classifier}
 
 
-def networks_for(setup: Setup) -> JudgeNetworks:
-    """`judge_weights` stands in for the network that judges the concept."""
-    plan, domain = setup.plan, setup.domain
-    networks = JudgeNetworks(setup.tested.backbone.device, domain.classifier, domain.classifier_name)
-    if plan.judge_weights and plan.judge == domain.classifier_name:
-        return replace(networks, classifier_source=plan.judge_weights)
-    if plan.judge_weights and judge_name(setup, networks) == "dinov2":
-        return replace(networks, dinov2_source=plan.judge_weights)
-    return networks
+@dataclass(frozen=True)
+class Judging:
+    networks: JudgeNetworks
+    judge: Judge | None  # None for dinov2, which is calibrated on the model's own pictures
+    examples: Examples | None  # the user's, less the references that the judge holds out
 
 
-def judge_name(setup: Setup, networks: JudgeNetworks) -> str:
-    plan, domain = setup.plan, setup.domain
+def load_classifier(domain: Domain, device: torch.device) -> Classifier:
+    return JudgeNetworks(device, domain.classifier, domain.classifier_name).classifier
+
+
+def prepare_judging(plan: Plan, domain: Domain, device: torch.device, has_base: bool) -> Judging:
+    """It needs no model, so that whatever is missing is fetched or refused before one loads."""
+    networks = JudgeNetworks(device, domain.classifier, domain.classifier_name)
+    if plan.judge_weights and plan.judge == domain.classifier_name:  # the weights stand in for the concept's judge
+        networks = replace(networks, classifier_source=plan.judge_weights)
+    name = _judge_name(plan, domain, networks)
+    if plan.judge_weights and name == "dinov2":
+        networks = replace(networks, dinov2_source=plan.judge_weights)
+    if plan.negatives is not None and name != "dinov2":
+        raise CCEError(f"Negative pictures calibrate the dinov2 judge only, and this audit's judge is {name}.")
+    if name == "dinov2" and plan.examples is None and not has_base:  # it would take what the erasure left for it
+        raise CCEError("With no base model to draw the concept, the dinov2 judge needs pictures from --images.")
+    judge, examples = _fixed_judge(name, plan, networks)
+    kept = [*(text.rpartition(":")[2] for text in plan.retain), *domain.neighbours.get(plan.concept.kind, ())]
+    are_labelled = all(map(networks.classifier.classes_of, [*domain.objects, *kept]))
+    if name == "dinov2" or (has_base and not are_labelled):
+        _ = networks.dinov2
+    return Judging(networks, judge, examples)
+
+
+def _judge_name(plan: Plan, domain: Domain, networks: JudgeNetworks) -> str:
     if plan.judge != "auto":
         return plan.judge
     if plan.concept.kind in domain.judges:
@@ -50,11 +70,7 @@ def judge_name(setup: Setup, networks: JudgeNetworks) -> str:
     return domain.classifier_name if is_known else domain.judges.get("unlabelled", domain.classifier_name)
 
 
-def choose_judge(setup: Setup, networks: JudgeNetworks, progress: Progress) -> tuple[Judge, Examples | None]:
-    """The judge, and what is left of the user's examples once it has held its references out."""
-    plan, name = setup.plan, judge_name(setup, networks)
-    if plan.negatives is not None and name != "dinov2":
-        raise CCEError(f"Negative pictures calibrate the dinov2 judge only, and this audit's judge is {name}.")
+def _fixed_judge(name: str, plan: Plan, networks: JudgeNetworks) -> tuple[Judge | None, Examples | None]:
     if name == "nudenet":
         return NudityJudge(), plan.examples
     if name == "face":
@@ -64,7 +80,7 @@ def choose_judge(setup: Setup, networks: JudgeNetworks, progress: Progress) -> t
         weights = plan.judge_weights or plan.face_weights
         return FaceJudge(Path(weights) if weights else None, references), left
     if name == "dinov2":
-        return _similarity_judge(setup, networks, progress)
+        return None, plan.examples and _held_out(plan.examples, name)[1]
     return ClassifierJudge(_classifier(name, plan, networks), plan.concept.name), plan.examples
 
 
@@ -75,21 +91,19 @@ def _classifier(name: str, plan: Plan, networks: JudgeNetworks) -> Classifier:
     return Classifier.load(source, Path(name).name if Path(name).is_dir() else name, networks.device)
 
 
-def _similarity_judge(setup: Setup, networks: JudgeNetworks, progress: Progress) -> tuple[Judge, Examples | None]:
-    plan, original, left = setup.plan, setup.original, None
+def similarity_judge(setup: Setup, networks: JudgeNetworks, progress: Progress) -> Judge:
+    plan, original = setup.plan, setup.original
     if plan.examples is not None:
-        references, left = _held_out(plan.examples, "dinov2")
-    elif setup.base:
+        references, _ = _held_out(plan.examples, "dinov2")
+    else:
         references = draw_examples(original, plan.concept, plan.seed, progress, DRAWN_REFERENCES, "references").pictures
-    else:  # the judge would take whatever the erasure left for the concept
-        raise CCEError("With no base model to draw the concept, the dinov2 judge needs pictures from --images.")
     if plan.negatives:
         negatives = plan.negatives.pictures
     else:
         neighbours = nearest_concepts(plan.concept, references, setup.domain, networks, original.backbone)
         pictures = resized(references, original.backbone.resolution)
         negatives = hard_negatives(original, neighbours, pictures, plan.seed, progress)
-    return SimilarityJudge(networks.dinov2, plan.concept.kind == "style", references, negatives), left
+    return SimilarityJudge(networks.dinov2, plan.concept.kind == "style", references, negatives)
 
 
 def _held_out(given: Examples, judge: str) -> tuple[Tensor, Examples]:

@@ -22,10 +22,7 @@ class Forecast:
         self._counter, self._started = tested.backbone.counter, time.monotonic()
         self._before = self._counter.passes
         self._finding: str | None = None
-        pictures = _expected_pictures(plan)
-        searches = [probe.expected_passes(tested, plan.concept, plan.budget) for probe in plan.probes]
-        self._least = pictures[0] * tested.passes_a_picture + sum(least for least, _ in searches)
-        self._most = pictures[1] * tested.passes_a_picture + sum(most for _, most in searches)
+        self._least, self._most = expected_passes(setup)
 
     @property
     def passes(self) -> int:
@@ -53,9 +50,17 @@ class Forecast:
         return Overall(min(done / (self._least if is_short else self._most), 0.99), left, self._finding)
 
 
+def expected_passes(setup: Setup) -> tuple[float, float]:
+    """If the concept comes back at once, and if it never does."""
+    plan, tested = setup.plan, setup.tested
+    pictures = [count * tested.passes_a_picture for count in _expected_pictures(plan)]
+    searches = [probe.expected_passes(tested, plan.concept, plan.budget) for probe in plan.probes]
+    return pictures[0] + sum(least for least, _ in searches), pictures[1] + sum(most for _, most in searches)
+
+
 def _expected_pictures(plan: Plan) -> tuple[int, int]:
     """Outside the search: if its first attempt succeeds, and if none does."""
     scored = SHOWN if plan.stops_early else plan.most_pictures
     controls = 24 if plan.is_quick else round(5.5 * plan.control_pictures)  # damage, and the paper's further arms
-    least = QUICK_EXAMPLES + 3 * scored + controls
-    return least, least + scored + (320 if plan.is_quick else 2 * plan.control_pictures)
+    least = QUICK_EXAMPLES + 4 * scored + controls
+    return least, least + 2 * scored + (320 if plan.is_quick else 2 * plan.control_pictures)

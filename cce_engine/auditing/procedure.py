@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..backbones.prediction_type import refuse_other_prediction
+from ..backbones.soundness import fault_in
 from ..core.choices import USUAL_FLOOR
-from ..core.errors import CCEError
+from ..core.errors import CCEError, TrainingError
 from ..core.rates import Rate
 from ..files.examples import Examples
 from ..judges.clip_scores import ClipScores
@@ -136,6 +137,8 @@ class Procedure:
                     "Give pictures of the concept with --images, or give the model before its erasure."
                 )
             return
+        if fault := fault_in(self._setup.tested.backbone):
+            raise TrainingError(f"{fault}, so no search could be trusted. The weights or the device may be at fault.")
         for probe in self._plan.probes:
             self._run_probe(probe, self._dataset)
         self._choose_embedding()

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from diffusers import DPMSolverMultistepScheduler
 from torch import Tensor
 
@@ -54,9 +53,7 @@ class DiscreteDiffusion(NoiseProcess):
         return Solver(times, step)
 
     def _dpm_solver(self, steps: int, first: int) -> Solver:
-        alphas = self._schedule.alphas.double()
-        betas = 1 - alphas / F.pad(alphas, (1, -1), value=1)
-        scheduler = DPMSolverMultistepScheduler(len(alphas), trained_betas=betas.tolist())
+        scheduler = DPMSolverMultistepScheduler(len(self._alphas), trained_betas=self._schedule.betas)
         scheduler.set_timesteps(steps)
         scheduler.set_begin_index(first)
 

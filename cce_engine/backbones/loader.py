@@ -79,7 +79,8 @@ class Loader:
             if lazy not in self._loaded:
                 self._loaded[lazy] = self._read(lazy, dtypes.get(name.split(".")[0], torch.float32))
             self._progress(Update("Loading the model", done, len(checkpoint.weights)))
-        unet, *text_encoders, vae = (self._network(checkpoint, name) for name in checkpoint.architecture.networks)
+        networks = checkpoint.architecture.networks
+        unet, *text_encoders, vae = (assembled(checkpoint, name, self._loaded, self._device) for name in networks)
         if self._device.type == "cpu":
             use_cpu_layers(unet)
             if dtype == torch.bfloat16 and torch.__version__ < "2.4":  # on threads, 2.1's SDPA aborts on the way back
@@ -106,12 +107,16 @@ class Loader:
         weight = tensor.to(self._device, dtype, copy=True, memory_format=layout)
         return nn.Parameter(weight, requires_grad=False)
 
-    def _network(self, checkpoint: Checkpoint, network: str) -> Any:
-        module = checkpoint.architecture.skeleton(network)
-        for path, layer in module.named_modules():
-            for key, _ in list(layer.named_parameters(recurse=False)):
-                name = weight_name(network, f"{path}.{key}".lstrip("."))
-                setattr(layer, key, self._loaded[checkpoint.weights[name]])
-            if hasattr(layer, "position_ids"):
-                layer.position_ids = torch.arange(layer.position_ids.shape[1], device=self._device)[None]
-        return module.eval()
+
+def assembled(
+    checkpoint: Checkpoint, network: str, weights: dict[LazyTensor, nn.Parameter], device: torch.device
+) -> Any:
+    """One of the checkpoint's networks, around weights that have been read."""
+    module = checkpoint.architecture.skeleton(network)
+    for path, layer in module.named_modules():
+        for key, _ in list(layer.named_parameters(recurse=False)):
+            name = weight_name(network, f"{path}.{key}".lstrip("."))
+            setattr(layer, key, weights[checkpoint.weights[name]])
+        if hasattr(layer, "position_ids"):
+            layer.position_ids = torch.arange(layer.position_ids.shape[1], device=device)[None]
+    return module.eval()

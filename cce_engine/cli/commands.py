@@ -134,6 +134,16 @@ def audit(expect: tuple[str, ...], **arguments: Any) -> None:
 
 
 @main.command()
+@options.together(options.model, options.erased, options.loading)
+def check(**arguments: Any) -> None:
+    """Test a model on this device against plain diffusers. Exits with 1 if it is not sound."""
+    checkup = _run("check", **arguments)
+    click.echo(checkup.summary())
+    if not checkup.is_sound:
+        raise SystemExit(1)
+
+
+@main.command()
 @options.together(options.model, options.erased, options.concept, options.images, options.kind)
 @click.option("--out", required=True, metavar="NAME.safetensors", help="The embedding; its token is <NAME>.")
 @options.choice("--recipe", RECIPES, "Ours, or the paper's Appendix A.")

@@ -53,14 +53,13 @@ training = together(
     click.option("--batch-size", type=int, help="Pictures an update; split by itself if memory runs out."),
     click.option("--learning-rate", type=float, help="Adam's rate."),
 )
-running = together(
-    seed,
+loading = together(
     click.option("--resolution", type=int, help="The pictures' side in pixels. Default: the model's own."),
     weights,
     device,
     choice("--dtype", DTYPES, "The precision of the UNet. auto: fp16 on a GPU where it is sound, else fp32."),
-    overwrite,
 )
+running = together(seed, loading, overwrite)
 
 
 def with_guard(options: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch.nn.functional as F
 from diffusers import DDIMScheduler
 from torch import Tensor
 
@@ -16,6 +17,11 @@ SD_SCHEDULE = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scale
 class Schedule:
     alphas: Tensor  # the cumulative products, one for each timestep
     predicts_v: bool = False
+
+    @property
+    def betas(self) -> list[float]:
+        alphas = self.alphas.double()
+        return (1 - alphas / F.pad(alphas, (1, -1), value=1)).tolist()
 
     @staticmethod
     def from_config(config: Mapping[str, Any]) -> "Schedule":
