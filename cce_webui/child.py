@@ -12,15 +12,17 @@ HIDDEN = ("peft", "xformers", "bitsandbytes")
 SHOWN_PICTURES = 4
 
 
-def with_pictures(run: Callable[..., Any], verb: str, **arguments: Any) -> Any:
-    """After an audit, prints each arm's first pictures, which report.json leaves out."""
+def with_result(run: Callable[..., Any], verb: str, **arguments: Any) -> Any:
+    """Prints what the tab shows and no file holds: each arm's first pictures, or what a check found."""
     result = run(verb, **arguments)
     if verb == "audit":
         pictures = {
             name: [{"url": url, "seen": arm.seen[index]} for index, url in enumerate(arm.thumbnails[:SHOWN_PICTURES])]
             for name, arm in result.arms.items()
         }
-        print(json.dumps({"pictures": pictures}), flush=True)
+        print(json.dumps({"result": pictures}), flush=True)
+    elif verb == "check":
+        print(json.dumps({"result": vars(result)}), flush=True)
     return result
 
 
@@ -30,5 +32,5 @@ if __name__ == "__main__":
     sys.modules.update(dict.fromkeys(HIDDEN))  # type: ignore[arg-type]
     from cce_engine.cli import commands
 
-    commands._run = partial(with_pictures, commands._run)
+    commands._run = partial(with_result, commands._run)
     commands.main(prog_name="cce")

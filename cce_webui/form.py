@@ -40,8 +40,7 @@ def flag_of(name: str) -> str:
 
 CONTROLS = {flag_of(name): f"the field “{label}”" for name, label in LABELS.items()} | {
     "--judge-weights": "the web UI's models/dlib folder",
-    "--device": "the web UI's own device flags",
-    "--dtype": "the web UI's own precision flags",
+    "--dtype": "precision (start Automatic1111 with --no-half, or Forge with --all-in-fp32)",
 }
 
 

@@ -59,14 +59,14 @@ class Job:
     def __init__(self) -> None:
         self.progress: dict[str, Any] = {}
         self.preview: dict[str, str] | None = None  # a data URL, and the phase that drew it
-        self.pictures: dict[str, Any] = {}  # by an audit's arm: data URLs, and whether the judge counted each
+        self.result: dict[str, Any] = {}  # as child.py prints it
         self.lines: deque[str] = deque(maxlen=30)  # the latest of all else that the child printed
         self.process: subprocess.Popen[str] | None = None
         self._is_cancelled = False
         self._starting = threading.Lock()
 
     def run(self, verb: str, options: Mapping[str, Any], variables: Mapping[str, str] | None = None) -> None:
-        """Returns only if the command succeeded."""
+        """Returns only if the command succeeded, or gave a result, as a check does that finds a fault."""
         with self._starting:
             if self._is_cancelled:
                 raise Cancelled
@@ -82,7 +82,7 @@ class Job:
         with process:
             for line in process.stdout or ():
                 self._read(line.rstrip())
-        if process.returncode:
+        if process.returncode and not self.result:
             raise Cancelled if self._is_cancelled else CCEError(self._failure(process.returncode))
 
     def _read(self, line: str) -> None:
@@ -90,8 +90,8 @@ class Job:
             self.progress = json.loads(line)["progress"]
             if url := self.progress["preview"]:
                 self.preview = {"url": url, "phase": self.progress["phase"]}
-        elif line.startswith('{"pictures":'):
-            self.pictures = json.loads(line)["pictures"]
+        elif line.startswith('{"result":'):
+            self.result = json.loads(line)["result"]
         elif line:
             self.lines.append(line)
 

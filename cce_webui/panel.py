@@ -18,7 +18,7 @@ _TEMPLATES.filters |= {"percent": "{:.0%}".format, "worded": in_tab_words}
 @dataclass(frozen=True)
 class Audit:
     facts: Mapping[str, Any]  # report.json
-    pictures: Mapping[str, Any]  # as `Job.pictures`
+    pictures: Mapping[str, Any]  # by arm: data URLs, and whether the judge counted each
     page: str  # report.html
 
 
@@ -26,6 +26,7 @@ class Audit:
 class Outcome:
     paragraphs: list[str]
     audit: Audit | None = None
+    checkup: Mapping[str, Any] | None = None
 
 
 def render(title: str, tested: Mapping[str, str], job: Job, outcome: Outcome | None) -> str:

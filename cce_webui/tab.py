@@ -84,24 +84,25 @@ def _notice(*values: Any) -> str:
     return OUT_OF_DATE if RUNNER.is_for_other(Form(*values)) else ""
 
 
+def _buttons() -> dict[Task, Any]:
+    made = {}
+    for verb, task in TASKS.items():
+        variant = "primary" if verb == "audit" else "secondary"
+        made[task] = gr.Button(task.title, variant=variant, min_width=90, elem_id=f"cce_{verb}")
+    gr.Button("Cancel", variant="stop", min_width=90, elem_id="cce_cancel").click(RUNNER.cancel, queue=False)
+    return made
+
+
 def tabs() -> list[tuple[Any, str, str]]:
     with suppress(OSError):  # models may be on a read-only disk
         host.erasures_folder().mkdir(parents=True, exist_ok=True)
     with gr.Blocks(analytics_enabled=False) as tab:
         with gr.Row():
             with gr.Column():
-                inputs = _inputs()
-                with gr.Row():
-                    buttons = {
-                        task: gr.Button(
-                            task.title, variant="primary" if verb == "audit" else "secondary", elem_id=f"cce_{verb}"
-                        )
-                        for verb, task in TASKS.items()
-                    }
-                with gr.Row():
-                    refresh = gr.Button("Refresh lists")
-                    gr.Button("Cancel", variant="stop", elem_id="cce_cancel").click(RUNNER.cancel, queue=False)
+                inputs, refresh = _inputs(), gr.Button("Refresh lists")
             with gr.Column():
+                with gr.Row():
+                    buttons = _buttons()
                 notice, output = gr.HTML(elem_id="cce_notice"), gr.HTML(elem_id="cce_output")
         form = [inputs[field.name] for field in fields(Form)]
         settings = form[:-1]  # all but the uploads, which Gradio would copy at every keystroke

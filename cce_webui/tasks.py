@@ -109,8 +109,15 @@ def audit(job: Job, form: Form) -> Outcome:
         job.run("audit", options | {"images": images, "out": folder, "overwrite": True}, form.variables())
         file = folder / "embedding.safetensors"
         offered = _offered(file, form) if file.exists() else []
-    result = Audit(read_json(folder / "report.json"), job.pictures, read_text(folder / "report.html"))
+    result = Audit(read_json(folder / "report.json"), job.result, read_text(folder / "report.html"))
     return Outcome([*offered, f"The audit's files are in outputs/cce/{folder.name}."], result)
+
+
+def check(job: Job, form: Form) -> Outcome:
+    options = _model(form) | host.device() | {"resolution": form.resolution or None}
+    with host.device_lent():
+        job.run("check", options, form.variables())
+    return Outcome([], checkup=job.result)
 
 
 def export(job: Job, form: Form) -> Outcome:
@@ -126,5 +133,6 @@ def export(job: Job, form: Form) -> Outcome:
 TASKS = {
     "audit": Task("Audit", audit, (*SEARCH_FIELDS, "alias", "probes", "judge", *AUDIT_NUMBERS)),
     "invert": Task("Invert", invert, (*SEARCH_FIELDS, *INVERT_NUMBERS)),
+    "check": Task("Check", check, (*MODEL_FIELDS, "resolution")),
     "export": Task("Save merged checkpoint", export, MODEL_FIELDS),
 }

@@ -1,16 +1,22 @@
-"""How the web UI runs the command. This needs no host."""
+"""How the web UI runs the command and shows its results. This needs no host."""
 
+import shlex
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from markupsafe import escape
 
 from cce_engine import CCEError, lab
-from cce_engine.files.embeddings import load_embedding
-from cce_webui import packages
-from cce_webui.job import PYTHON_VARIABLE, Cancelled, Job, command_line
+from cce_engine.files.embeddings import Embedding
+from cce_engine.files.reading import read_json
+from cce_webui import packages, panel
+from cce_webui.embeddings import cautions, offer
+from cce_webui.form import in_tab_words
+from cce_webui.job import PYTHON_VARIABLE, Cancelled, Job, command_line, device_options
 
 pytestmark = pytest.mark.core
 
@@ -24,14 +30,66 @@ def inverting(tmp_path, **changes):
     return {"model": "lab", "concept": "seven", "images": lab.ZEROS, "out": tmp_path / "x.safetensors"} | changes
 
 
-def test_progress_previews_and_messages_arrive_and_text_stays_text(tmp_path):
-    job, concept = Job(), "--overwrite; $(touch no) \"七\" 'x'"
-    job.run("invert", inverting(tmp_path, concept=concept, erased=lab.DEMO_ERASURE, steps=20, guard=None))
-    assert (job.progress["phase"], job.progress["done"], job.progress["total"]) == ("Inverting", 20, 20)
-    assert job.progress["loss"] > 0
-    assert job.preview.startswith("data:image/jpeg;base64,/9j/")
-    assert any(line.startswith("Erasure lab-esd-seven") for line in job.lines)
-    assert load_embedding(tmp_path / "x.safetensors").record["concept"]["name"] == concept
+def test_an_audit_arrives_with_its_pictures_and_text_stays_text(tmp_path):
+    job, aliases = Job(), ["--overwrite; $(touch no) \"七\" 'x'", "<i>hook</i>"]
+    options = {"model": "lab", "erased": lab.DEMO_ERASURE, "concept": "seven", "guard": None, "count": 20}
+    job.run("audit", options | {"alias": aliases, "out": tmp_path})
+    facts = read_json(tmp_path / "report.json")
+    assert shlex.join(["--alias", aliases[0], "--alias", aliases[1]]) in facts["command"]
+
+    running = panel.render("Audit", {"Concept": aliases[1]}, job, None)
+    assert "of the whole task is done" in running
+    assert f"Not a result. A picture from the step “{job.preview['phase']}”" in running
+    assert "<i>" not in running
+
+    facts["prompt"] = aliases[1]
+    shown = panel.render("Audit", {}, job, panel.Outcome([], panel.Audit(facts, job.result, "")))
+    assert job.preview["url"] not in shown
+    embedding = facts["levels"][1]
+    picture = job.result[embedding["arm"]][0]["url"]
+    parts = [
+        facts["answer"],
+        facts["reason"],
+        aliases[1],
+        embedding["who"],
+        picture,
+        facts["advice"],
+        "Erasure lab-esd",
+    ]
+    places = [shown.index(escape(part)) for part in parts]
+    assert places == sorted(places)
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "flags"),
+    [
+        ("cuda:1", torch.float32, "--device=cuda:1 --dtype=fp32"),
+        ("mps", torch.float16, "--device=mps --dtype=auto"),
+        ("cuda", torch.bfloat16, "--device=cuda --dtype=bf16"),
+        ("xpu:0", torch.float32, "--device=cpu --dtype=fp32"),
+    ],
+)
+def test_the_child_gets_the_hosts_device_and_precision(device, dtype, flags):
+    assert command_line("check", device_options(torch.device(device), dtype))[-2:] == flags.split()
+
+
+def test_messages_name_fields_and_uploads(tmp_path):
+    assert in_tab_words("Give them with --images.") == "Give them with the field “Example pictures”."
+    assert in_tab_words(f"Cannot read {tmp_path / 'a.png'}.", tmp_path) == "Cannot read a.png."
+    assert "tick “I trust" in in_tab_words("Use torch 2.10 or newer, or set CCE_TRUST_PICKLE=1 if you trust the file.")
+
+
+def test_only_a_word_that_the_host_can_use_is_offered_and_its_pictures_get_a_caution(tmp_path):
+    folder, record = tmp_path / "embeddings", {"model": {"name": "sd + esd", "guard": {"name": "np"}}}
+    Embedding("<x>", torch.ones(1, 64)).save(tmp_path / "small")
+    Embedding("<x>", torch.ones(1, 768)).save(tmp_path / "plain")
+    Embedding("<x>", torch.ones(2, 2048), record, 768).save(tmp_path / "erased")
+    words = [offer(tmp_path / name, folder, "cce-x") for name in ("small", "plain", "erased")]
+    assert words == [None, "cce-x", "cce-x_2"]
+    assert list(cautions(["a cce-x, cce-x_23"], folder, "sd")) == []
+    erasure, guard = cautions(["a house", "(CCE-x_2:1.1)"], folder, "sd")
+    assert "learned on the erased model sd + esd. These pictures come from sd, and show no recovery" in erasure
+    assert guard.endswith("learned with, np.")
 
 
 def test_a_failure_comes_back_as_its_message(tmp_path):

@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from browser import opened
 from PIL import Image
 from playwright.sync_api import expect
@@ -17,7 +18,7 @@ from cce_engine.weights.checkpoint import open_checkpoint
 pytestmark = pytest.mark.skipif(not (WEBUI / "launch.py").exists(), reason="no web UI: set WEBUI_PATH")
 # With its mask fully on and no momentum, SLD gives u + g (p - s).
 FULLY_ON = ("sld-custom", "a church", 0, 1e6, 100, 0, 0)
-LONG = 180_000
+LONG = 400_000
 SHORT = {"Updates": 2, "Batch": 1, "Resolution": 64}
 PICTURES = sorted(lab.BUNDLED[lab.ZEROS].iterdir())[:3]
 
@@ -233,6 +234,23 @@ def test_an_audits_result_is_its_own_before_and_after_a_reload(webui, page):
     output.get_by_text("The full report").click()
     expect(page.frame_locator("#cce_output iframe").locator("body")).to_contain_text(facts["reason"])
     page.screenshot(path=webui.base / "reloaded.png", full_page=True)
+
+
+def test_a_check_says_sound_or_not(webui, page):
+    noise = {
+        name: torch.randn(lazy.shape)
+        for name, lazy in open_checkpoint(lab.MODEL).weights.items()
+        if "conv_out" in name and "unet" in name
+    }
+    save_file(noise, webui.base / "models" / "erasures" / "noise.safetensors")
+    output = filled_tab(page, "", model="lab")
+    page.locator("#cce_check").click()
+    expect(output.locator("h2")).to_contain_text("Sound.", timeout=LONG)
+    expect(output).to_contain_text("Device: cpu")
+    choose(page, "cce_erased", "noise.safetensors")
+    page.locator("#cce_check").click()
+    expect(output.locator("h2")).to_contain_text("Not sound.", timeout=LONG)
+    page.screenshot(path=webui.base / "checked.png")
 
 
 def test_mistakes_are_told_in_the_tabs_words(webui, page, tmp_path):
