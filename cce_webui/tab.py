@@ -17,8 +17,6 @@ from .runner import Runner
 from .tasks import TASKS, Task
 
 OUT_OF_DATE = "<p>The fields now say something else. What follows is only about the settings that it names.</p>"
-# Gradio 4 would otherwise let one page at a time follow a task.
-FOR_EVERY_PAGE = {} if gr.__version__.startswith("3.") else {"concurrency_limit": None}
 RUNNER = Runner()
 
 
@@ -107,7 +105,9 @@ def tabs() -> list[tuple[Any, str, str]]:
         form = [inputs[field.name] for field in fields(Form)]
         settings = form[:-1]  # all but the uploads, which Gradio would copy at every keystroke
         menus = [inputs[name] for name in ("model", "erased", "judge")]
-        follow = {"fn": RUNNER.follow, "outputs": output, "show_progress": "hidden", **FOR_EVERY_PAGE}
+        follow = {"fn": RUNNER.follow, "outputs": output, "show_progress": "hidden"}
+        if not gr.__version__.startswith("3."):
+            follow["concurrency_limit"] = None  # or only one page at a time could follow a task
         for task, button in buttons.items():
             button.click(partial(_start, task), form, notice, show_progress="hidden").then(**follow)
         for event in (tab.load, *(setting.change for setting in settings)):

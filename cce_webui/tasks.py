@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cce_engine import lab
 from cce_engine.core.errors import CCEError
-from cce_engine.files.host_folders import find, free_names, unfinished_or_new
+from cce_engine.files.host_folders import Listing, find, free_names, unfinished_or_new
 from cce_engine.files.paths import safe_name
 from cce_engine.files.reading import read_json, read_text
 
@@ -31,9 +32,14 @@ class Task:
     fields: tuple[str, ...]  # those that say what it tests
 
 
+def _source(listing: Listing, name: str) -> Path | str:
+    """What is bundled keeps its name, which reports then show."""
+    return name if name in lab.BUNDLED else find(listing, name)
+
+
 def _model(form: Form) -> dict[str, Any]:
-    erased = None if form.erased == NONE else find(host.erasures(), form.erased)
-    return {"model": find(host.models(), form.model), "erased": erased, "weights": form.weights}
+    erased = None if form.erased == NONE else _source(host.erasures(), form.erased)
+    return {"model": _source(host.models(), form.model), "erased": erased, "weights": form.weights}
 
 
 def _search(form: Form, numbers: tuple[str, ...]) -> dict[str, Any]:
@@ -124,7 +130,7 @@ def export(job: Job, form: Form) -> Outcome:
     if form.erased == NONE or form.model == "lab":
         raise CCEError("Choose one of the web UI's checkpoints, and the erasure to merge into it.")
     options = _model(form)
-    name = next(free_names([host.checkpoints_folder()], f"{options['model'].stem}-{options['erased'].stem}"))
+    name = next(free_names([host.checkpoints_folder()], f"{options['model'].stem}-{Path(options['erased']).stem}"))
     job.run("export", options | {"out": host.checkpoints_folder() / f"{name}.safetensors"}, form.variables())
     host.refresh_checkpoints()
     return Outcome([f"Saved the checkpoint {name}.safetensors. Refresh the list at the top of the page to pick it."])
