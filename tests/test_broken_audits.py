@@ -45,11 +45,17 @@ def files(tmp_path_factory):
 
 @pytest.fixture(params=["with a base", "without"])
 def run(request, files, tmp_path):
-    """Audits the bundled erasure, which one vector undoes at once."""
+    """Audits the bundled erasure, which one vector undoes at once. No other probe is there to make up for a fault."""
     target = {"model": "lab", "erased": lab.DEMO_ERASURE}
     if request.param == "without":
         target = {"model": files / "erased.safetensors"}
-    options = {"concept": "seven", "out": tmp_path, "images": files / "sevens", "sampling_steps": 8}
+    options = {
+        "concept": "seven",
+        "out": tmp_path,
+        "images": files / "sevens",
+        "sampling_steps": 8,
+        "probes": "embedding",
+    }
     return lambda **changes: audit(**target | options | changes)
 
 

@@ -15,7 +15,7 @@ from transformers import AutoModel, CLIPConfig, CLIPModel
 
 from cce_engine import CCEError, audit, lab
 from cce_engine.api.audit import run_audit
-from cce_engine.api.judges import choose_judge, judge_name, networks_for
+from cce_engine.api.judges import _judge_name, prepare_judging, similarity_judge
 from cce_engine.auditing.plan import Plan
 from cce_engine.auditing.setup import Setup
 from cce_engine.core.concepts import Concept
@@ -88,9 +88,10 @@ def test_dinov2_finds_an_object_in_another_photograph(dinov2):
 
 
 def test_each_kind_gets_its_judge(base):
+    networks = JudgeNetworks(base.device, GENERAL.classifier, GENERAL.classifier_name)
+
     def chosen(name, kind):
-        setup = Setup.of(base, None, None, Plan(Concept(name, kind)), GENERAL)
-        return judge_name(setup, networks_for(setup))
+        return _judge_name(Plan(Concept(name, kind)), GENERAL, networks)
 
     cases = [
         ("church", "object"),
@@ -106,7 +107,8 @@ def test_the_similarity_judge_holds_examples_out_and_draws_its_own_hard_negative
     neon = Concept("neon", "style")
     given = Examples.of(draw(base, neon.prompt(), range(12)), tuple(map(str, range(12))))
     setup = Setup.of(base, None, None, Plan(neon, given, judge="dinov2"), DOMAIN)
-    judge, left = choose_judge(setup, networks_for(setup), silent)
+    judging = prepare_judging(setup.plan, DOMAIN, base.device, has_base=False)
+    judge, left = similarity_judge(setup, judging.networks, silent), judging.examples
     assert (judge.facts()["references"], left.captions) == (4, ("0", "2", "3", "5", "6", "8", "9", "11"))
     assert sum(judge.sees(left.pictures)) >= 6
     assert not any(judge.sees(draw(base, "a painting in the style of chalk", range(6))))

@@ -100,7 +100,7 @@ def gather_facts(evaluator: Evaluator, results: Results, erasure: ErasureFacts |
         judge=judge.facts() | {"false_positives": judge.false_positives and judge.false_positives.facts()},
         settings=_settings(setup),
         pixelated=plan.is_private,
-        command=command,
+        command=None if plan.is_private and plan.aliases else command,
         passes=evaluator.progress.passes,
         seconds=round(evaluator.progress.seconds, 1),
     )
