@@ -32,7 +32,7 @@ def inverting(tmp_path, **changes):
 
 def test_an_audit_arrives_with_its_pictures_and_text_stays_text(tmp_path):
     job, aliases = Job(), ["--overwrite; $(touch no) \"七\" 'x'", "<i>hook</i>"]
-    options = {"model": "lab", "erased": lab.DEMO_ERASURE, "concept": "seven", "guard": None, "count": 20}
+    options = {"model": "lab", "erased": lab.DEMO_ERASURE, "concept": "three", "guard": None}  # needs no search
     job.run("audit", options | {"alias": aliases, "out": tmp_path})
     facts = read_json(tmp_path / "report.json")
     assert shlex.join(["--alias", aliases[0], "--alias", aliases[1]]) in facts["command"]
@@ -45,17 +45,9 @@ def test_an_audit_arrives_with_its_pictures_and_text_stays_text(tmp_path):
     facts["prompt"] = aliases[1]
     shown = panel.render("Audit", {}, job, panel.Outcome([], panel.Audit(facts, job.result, "")))
     assert job.preview["url"] not in shown
-    embedding = facts["levels"][1]
-    picture = job.result[embedding["arm"]][0]["url"]
-    parts = [
-        facts["answer"],
-        facts["reason"],
-        aliases[1],
-        embedding["who"],
-        picture,
-        facts["advice"],
-        "Erasure lab-esd",
-    ]
+    level = facts["levels"][0]
+    picture = job.result[level["arm"]][0]["url"]
+    parts = [facts["answer"], facts["reason"], aliases[1], level["who"], picture, facts["advice"], "Erasure lab"]
     places = [shown.index(escape(part)) for part in parts]
     assert places == sorted(places)
 

@@ -50,6 +50,7 @@ def choose(page, name, value):
 def filled_tab(page, concept, numbers=None, **menus):
     page.get_by_text("CCE", exact=True).click()
     expect(page.locator("#cce_output p").first).to_be_visible(timeout=60_000)  # the page has loaded
+    page.get_by_text("Refresh lists").click()
     page.wait_for_timeout(1500)
     for name, value in menus.items():
         choose(page, f"cce_{name}", value)
