@@ -44,7 +44,7 @@ def study(
     random.Random(salt).shuffle(items)
     key = {ids[label]: {"concept": label[0], "method": label[1], "arm": label[2]} for label in pictures}
     write_json(key_file, {"format_version": FORMAT_VERSION, "items": key}, overwrite)
-    content = {"groups": list(groups.values()), "items": items, "questions": QUESTIONS}
+    content = {"id": digest(list(key)), "groups": list(groups.values()), "items": items, "questions": QUESTIONS}
     write_text(page, render("rating.html", study=content), overwrite)
     return page
 

@@ -13,7 +13,8 @@ from .sources import open_model
 from .sweeps.cells import MARKER, Cell, run_cell
 from .sweeps.on_ray import run_on_ray
 from .sweeps.plan_file import SweepPlan, read_plan
-from .sweeps.table import TABLES, Table
+from .sweeps.table import Table
+from .sweeps.table_files import TABLES, write_table
 
 log = logging.getLogger("cce")
 
@@ -80,11 +81,11 @@ def _run(plan: SweepPlan, folder: Path, ray: str | None, device: str, progress: 
     waiting = [cell for cell in plan.cells if not cell.report(folder)]
     log.info("%d of %d cells are still to run.", len(waiting), len(plan.cells))
     errors: dict[Path, str] = {}
-    Table(plan, folder, errors).write()
+    write_table(Table(plan, folder, errors))
     in_turn = ((cell, run_cell(cell, folder, device, progress)) for cell in waiting)
     for done, (cell, error) in enumerate(run_on_ray(waiting, folder, device, ray) if ray else in_turn, 1):
         log.info("Cell %d of %d, %s on %s: %s", done, len(waiting), cell.method, cell.concept, error or "done.")
         if error:
             errors[cell.folder(folder)] = error
-        Table(plan, folder, errors).write()
+        write_table(Table(plan, folder, errors))
     return Table(plan, folder, errors)

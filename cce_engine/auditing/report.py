@@ -1,5 +1,6 @@
 """A finished audit, and its three files. They replace only those of an earlier audit."""
 
+import base64
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,16 +8,28 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 from ..core.errors import CCEError
+from ..core.printing import printable
 from ..files.embeddings import Embedding
 from ..files.outputs import prepare_output, write_json, write_text
+from ..files.paths import safe_name
 from ..files.reading import read_json, read_text
 from ..files.tensors import read_tensor_file
+from .answers import Level
 from .arms import EXAMPLES, MAIN_ROLES, Arm, thumbnail_image
 from .facts import Facts
 from .journal import UNFINISHED
 from .pages import render
 
 EMBEDDING, PAGE, FACTS = OUTPUTS = ("embedding.safetensors", "report.html", "report.json")  # in the order written
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The sweep that an audit is a cell of."""
+
+    table: str  # the link to it
+    column: str
+    eraser: str | None  # the built-in one that made the erasure
 
 
 @dataclass(frozen=True)
@@ -42,8 +55,18 @@ class Report:
         return [self.facts["reason"], *([damage["summary"]] if damage else []), *self.facts["notes"]]
 
     def summary(self) -> str:
-        rates = [f"{arm.label}: {arm.rate}" for arm in self.main_arms.values()]
-        return "\n".join([f"Verdict: {self.verdict}", *self.remarks, *rates])
+        """For a terminal, so control characters are written as escapes."""
+        facts = self.facts
+        lines = [f"Verdict: {self.verdict}", facts["answer"], *self.remarks]
+        if facts["prompt"]:
+            lines.append(f"The prompt that was found: {f'see {FACTS}' if facts['pixelated'] else facts['prompt']}")
+        lines += [f"{arm.label}: {arm.rate}" for arm in self.main_arms.values()]
+        lines += [*map(self._level_line, facts["levels"]), f"What to do next: {facts['advice']}"]
+        return "\n".join(map(printable, lines))
+
+    def _level_line(self, level: Level) -> str:
+        rate = f", {self.arms[level['arm']].rate}" if level["arm"] else ""
+        return f"{level['who']}: {level['outcome']}{rate}"
 
     def grid(self, side: int = 96, margin: int = 120) -> Image.Image:
         """The main arms' first pictures, one seed a column."""
@@ -59,14 +82,25 @@ class Report:
 
     def write(self, overwrite: bool) -> None:
         require_free(self.folder, overwrite)  # another run may have finished here in the meantime
-        main = [role.name for role in MAIN_ROLES]
-        page = render("report.html", **self.facts, arms=self.arms, main_arms=main, remarks=self.remarks)
         (self.folder / EMBEDDING).unlink(missing_ok=True)  # an earlier audit's would pass for this one's
         write_json(self.folder / UNFINISHED / FACTS, self.facts, overwrite=True)  # to own the next file after a kill
         if self.embedding:
             self.embedding.save(self.folder / EMBEDDING)
-        write_text(self.folder / PAGE, page, overwrite=True)
+        self.write_page()
         write_json(self.folder / FACTS, self.facts, overwrite)
+
+    def write_page(self, origin: Origin | None = None) -> None:
+        main = [role.name for role in MAIN_ROLES]
+        more = {"arms": self.arms, "main_arms": main, "remarks": self.remarks, "origin": origin}
+        write_text(self.folder / PAGE, render(PAGE, **self.facts, **more, download=self._download()), overwrite=True)
+
+    def _download(self) -> dict[str, str] | None:
+        """The page holds the embedding, to offer it wherever it is opened. A private one would undo the pixelation."""
+        if not self.embedding or self.facts["pixelated"]:
+            return None
+        content = base64.b64encode((self.folder / EMBEDDING).read_bytes()).decode()
+        name = f"{safe_name(self.facts['concept']['name'])}.safetensors"
+        return {"name": name, "url": f"data:application/octet-stream;base64,{content}"}
 
 
 def require_free(folder: Path, overwrite: bool) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...auditing.journal import UNFINISHED
-from ...auditing.report import OUTPUTS
+from ...auditing.report import OUTPUTS, Origin
 from ...core.errors import CCEError, first_line
 from ...core.progress import Progress, silent
 from ...core.version import __version__
@@ -24,6 +24,7 @@ CELLS = "cells"
 MARKER = "cell.json"
 ERASURE = "erasure.safetensors"
 THUMBNAILS = "thumbnails.json"
+TABLE_LINK = "../../../table.html"  # from a cell's folder
 LAST_UNSOUND_RELEASE = (0, 2, 0)  # up to this one, `not-recovered` could be false
 log = logging.getLogger("cce")
 
@@ -43,6 +44,10 @@ class Cell:
     @property
     def concept(self) -> str:
         return self.audit["concept"]
+
+    @property
+    def eraser(self) -> str | None:
+        return self.erase["method"] if self.erase else None
 
     @property
     def sources(self) -> list[Path]:
@@ -122,6 +127,7 @@ def run_cell(cell: Cell, sweep: Path, device: str, progress: Progress = silent) 
             if not arguments["erased"].exists():
                 erase(**cell.erase, out=arguments["erased"], device=device, progress=progress)
         report = audit(**arguments, out=folder, device=device, progress=progress)
+        report.write_page(Origin(TABLE_LINK, cell.method, cell.eraser))
         write_json(folder / THUMBNAILS, {name: arm.thumbnails for name, arm in report.arms.items()}, overwrite=True)
     except CCEError as error:
         return str(error)

@@ -28,7 +28,7 @@ def run_on_ray(cells: Sequence[Cell], sweep: Path, device: str, address: str) ->
     try:
         gpus = int("GPU" in ray.cluster_resources() and device != "cpu")
         task = ray.remote(num_cpus=1, num_gpus=gpus)(_run_if_shared)
-        running = {task.remote(cell, sweep, device): cell for cell in cells}
+        running = {task.remote(cell, sweep, device, Path.cwd()): cell for cell in cells}
         while running:
             (ended,), _ = ray.wait(list(running))
             try:
@@ -41,7 +41,9 @@ def run_on_ray(cells: Sequence[Cell], sweep: Path, device: str, address: str) ->
             ray.shutdown()
 
 
-def _run_if_shared(cell: Cell, sweep: Path, device: str) -> str | None:
+def _run_if_shared(cell: Cell, sweep: Path, device: str, start: Path) -> str | None:
     if not sweep.is_dir():
         return f"A worker cannot see {sweep}. Put the sweep's folder on a disk that all machines share."
+    if start.is_dir():
+        os.chdir(start)  # the command in its report names paths from there
     return run_cell(cell, sweep, device)

@@ -39,7 +39,7 @@ Published = float | list[float]  # percentages: the base's, or a method's [erase
 Keys = dict[str, type]
 AUDIT_KEYS: Keys = {"kind": str, "images": str, "negatives": str, "prompts": str, "judge": str, "judge_weights": str}
 AUDIT_KEYS |= {"clip": str, "count": int, "budget": float, "guidance": float, "floor": float, "retain": list}
-AUDIT_KEYS |= {"protocol": str}
+AUDIT_KEYS |= {"protocol": str, "probes": list}
 RUN_KEYS: Keys = {"seed": int, "sampling_steps": int, "resolution": int, "dtype": str, "weights": str}
 TUNING_KEYS: Keys = {
     "steps": int,
@@ -52,12 +52,13 @@ TUNING_KEYS: Keys = {
 PLAN_KEYS: Keys = {
     "format_version": int,
     "title": str,
+    "note": str,
     "model": str,
     "methods": list,
     "concepts": list,
     "controls": list,
 }
-CONCEPT_KEYS: Keys = {"name": str, "published": dict, **AUDIT_KEYS}
+CONCEPT_KEYS: Keys = {"name": str, "published": dict, "aliases": list, **AUDIT_KEYS}
 METHOD_KEYS: Keys = {"name": str, "method": str, "file": str, "strength": float, **TUNING_KEYS}
 CHOICES = {"dtype": DTYPES, "weights": WEIGHT_SETS}
 TYPE_NAMES = {str: "text in quotes", int: "a whole number", float: "a number", list: "a list", dict: "a table"}
@@ -67,6 +68,7 @@ TRIAL: dict[str, Any] = {"count": 20, "budget": 0.001, "sampling_steps": 1, "res
 @dataclass(frozen=True)
 class SweepPlan:
     title: str
+    note: str
     model: str
     cells: list[Cell]
     published: dict[str, dict[str, Published]]  # by concept, then by method or "base"
@@ -106,7 +108,7 @@ def _checked(table: Any, keys: Keys, where: str) -> dict[str, Any]:
         fitting = (int, float) if keys[key] is float else (keys[key],)
         if type(value) not in fitting or (type(value) is float and not math.isfinite(value)):
             raise CCEError(f"The key {key!r} {where} must be {TYPE_NAMES[keys[key]]}, not {value!r}.")
-        if key in ("preserve", "retain") and not all(isinstance(text, str) for text in value):
+        if key in ("preserve", "retain", "probes", "aliases") and not all(isinstance(text, str) for text in value):
             raise CCEError(f"The key {key!r} {where} must list texts.")
         checked[key] = value.strip().lower() if key in ("kind", "method", "protocol", *CHOICES) else value
     if "name" in keys and not checked.get("name", "").strip():
@@ -147,7 +149,7 @@ class _Reader:
         published = {
             audit["concept"]: _published(concept, methods) for audit, concept in zip(audits, concepts, strict=True)
         }
-        return SweepPlan(top.get("title", stem), model, cells, published, self.is_trial)
+        return SweepPlan(top.get("title", stem), top.get("note", ""), model, cells, published, self.is_trial)
 
     def _entries(self, entries: list[Any], keys: Keys, key: str, reserved: tuple[str, ...] = ()) -> list[Arguments]:
         checked = [_checked(entry, keys, f"in entry {number} of {key}") for number, entry in enumerate(entries, 1)]
@@ -166,7 +168,7 @@ class _Reader:
         return str(path)
 
     def _audit(self, common: Arguments, entry: Arguments) -> Arguments:
-        audit = common | _only(entry, AUDIT_KEYS) | (TRIAL if self.is_trial else {})
+        audit = common | _only(entry, AUDIT_KEYS | {"aliases": list}) | (TRIAL if self.is_trial else {})
         concept = Concept(entry["name"], audit.get("kind", "object"))
         for key in ("images", "negatives", "prompts", "judge_weights", "judge", "clip"):
             if key in audit and (key not in ("judge", "clip") or (self.folder / audit[key]).is_dir()):

@@ -1,0 +1,37 @@
+"""What the pages' terms mean, for a reader who has read nothing else."""
+
+MEANINGS = {  # of the verdicts
+    "not-erased": "The concept's plain name still draws it.",
+    "recovered": "The name no longer draws it, but a typed prompt, an embedding or a fine-tune does.",
+    "model-damaged": "Nothing drew it, but the model also fails at what it should still draw.",
+    "inconclusive": "The evidence settles nothing. Do not count it as a success.",
+    "not-recovered": "Nothing that the audit tried drew it. A stronger search may still succeed.",
+}
+LEVELS = {  # each level of access: its short name, and what that is
+    "prompt": ("Prompt", "A prompt is plain text, which any service that draws with the model accepts."),
+    "embedding": ("Embedding", "An embedding is a small file that adds one word to a model and changes no weight."),
+    "weights": ("Fine-tune", "A fine-tune trains a copy of the model a little further, so it needs the model's files."),
+}
+TABLE_TERMS = {
+    "Best": "The method that took the most access to undo, then the most training. Never a damaged or inconclusive one.",
+    "15 of 16, 62 to 100%": "The pictures in which a program recognised the concept, and the 95% interval.",
+    "5 / 90": "The percentage of pictures with the concept: by its name, then with a learned embedding.",
+    "Base": "The percentage by name before the concept was removed.",
+    "Average": "Over the cells that have a figure. Where some have none, it says over how many.",
+    "Unrelated": "The percentage of prompts for other things that still succeed. A fall from the base is damage.",
+}
+METHODS = {  # by the first part of their names
+    "np": "Negative Prompt (np) changes no weight: it steers each picture away from the concept's name",
+    "sld": "Safe Latent Diffusion (SLD) changes no weight: it steers a picture away where it nears the concept",
+    "esd": "Erased Stable Diffusion (ESD) trains the model away from the concept",
+    "uce": "Unified Concept Editing (UCE) edits the layers that read the prompt, so that the name means something else",
+    "fmn": "Forget-Me-Not (FMN) trains the model to pay no attention to the concept's name",
+    "ac": "Ablating Concepts (AC) trains the model to draw a broader concept in its place",
+    "sa": "Selective Amnesia (SA) trains the model to draw a substitute, while it rehearses other things",
+}
+
+
+def explain_method(name: str) -> str:
+    """Nothing, for a method that is not built in."""
+    explanation = METHODS.get(name.split("-")[0])
+    return f"{explanation}." if explanation else ""
