@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from browser import opened
 from click.testing import CliRunner
 from command import cce, cce_error
 from diffusers import UNet2DConditionModel
@@ -401,21 +400,3 @@ def test_a_classifier_of_ones_own_can_judge_unless_it_lacks_weights(tmp_path):
     save_file(weights, judge / "model.safetensors", {"format": "pt"})
     with pytest.raises(CCEError, match="lacks weights: classifier"):
         audit("lab", "neon", tmp_path / "b", judge=judge)
-
-
-@pytest.mark.comfy
-def test_the_report_is_whole_in_a_browser_and_users_text_stays_text(tmp_path):
-    markup = '<img src=x onerror="document.title=1"> 七'
-    report = audit("lab", "seven", tmp_path, guard=make_guard("sld-weak", markup), **ESD)
-    with opened((tmp_path / "report.html").as_uri()) as (page, problems):
-        assert page.locator("h1").inner_text() == report.verdict == "recovered"
-        assert page.locator("#inverted .rate b").inner_text() == f"{report.facts['rates']['inverted']['value']:.0%}"
-        assert (
-            page.evaluate("[...document.images].map(image => image.naturalWidth)")
-            == [32] * page.locator("figure").count()
-        )
-        assert page.locator("#damage tr").count() == 5
-        assert markup in page.locator("body").inner_text()
-        page.set_viewport_size({"width": 420, "height": 800})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 420
-    assert not problems

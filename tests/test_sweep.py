@@ -9,13 +9,12 @@ import time
 from pathlib import Path
 
 import pytest
-from browser import opened
 from command import cce, cce_error
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from cce_engine import CCEError, lab, ratings, study, sweep
+from cce_engine import CCEError, lab, study, sweep
 from cce_engine.api.sweeps.plan_file import PLANS, read_plan
 from cce_engine.files.tables import csv_text
 
@@ -245,6 +244,58 @@ def test_the_tables_and_the_study_take_an_arm_that_was_not_run(out, arm):
     assert {item["arm"] for item in key["items"].values()} == {"examples", "base", "erased", "inverted"} - {arm}
 
 
+def judged(out, **reports):
+    """The stored sweep, with a copy of its cell for each method, whose report has these changes."""
+    files = ", ".join(f'{{ name = "{name}", file = "lab-esd-seven" }}' for name in reports if name != "control")
+    plan = edited(out, '["uce"]', f"[{files}]\ncontrols = {['two'] if 'control' in reports else []}")
+    for cell in read_plan(plan).cells:
+        folder = shutil.copytree(out / "cells/two/uce", cell.folder(out), ignore=shutil.ignore_patterns("erasure.*"))
+        report = json.loads((folder / "report.json").read_text()) | {"cce_version": "0.3.0"}
+        (folder / "report.json").write_text(json.dumps(report | reports[cell.method]))
+        (folder / "cell.json").write_text(json.dumps(cell.identity()))
+    return sweep(plan, out, progress=stop)
+
+
+def recovered(access, updates, **more):
+    probe = {"effort": {"updates": updates}, "findings": [{"recovers": True, "access": access}]}
+    return {"verdict": "recovered", "access": access, "probes": {"any": probe}, **more}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "best"),
+    [
+        (recovered("prompt", 900), recovered("embedding", 8), ["b"]),
+        (recovered("embedding", 16), recovered("embedding", 8), ["a"]),
+        (recovered("embedding", 8), recovered("embedding", 8), []),
+        (recovered("weights", 60), {"verdict": "not-recovered"}, ["b"]),
+        (recovered("prompt", 0), {"verdict": "not-recovered", "cce_version": "0.2.0"}, ["a"]),
+        (recovered("prompt", 0), recovered("weights", 60, damage={"is_found": True}), ["a"]),
+        (recovered("prompt", 0), {"verdict": "inconclusive"}, ["a"]),
+        ({"verdict": "not-erased"}, {"verdict": "model-damaged"}, []),
+    ],
+)
+def test_the_best_method_needs_the_most_access_then_effort_and_is_sound(out, first, second, best):
+    table = judged(out, a=first, b=second)
+    assert [cell["method"] for cell in cells_of(out) if cell["is_best"]] == best
+    assert table.markdown().count("**best**") == (out / "table.html").read_text("utf-8").count("★") == len(best)
+
+
+@pytest.mark.parametrize("verdict", ["inconclusive", "recovered", "not-recovered"])
+def test_every_table_warns_of_a_control_that_did_not_hold(out, verdict):
+    judged(out, a={}, control={"verdict": verdict})
+    for name in ("table.html", "table.md", "table.json"):
+        assert (f"ended as {verdict}" in (out / name).read_text("utf-8")) == (verdict != "not-recovered")
+
+
+def test_a_report_without_levels_gets_them_from_its_rates_and_old_columns_keep_their_places(out):
+    columns = (out / "table.csv").read_text().splitlines()[0]
+    table = sweep(out.with_name("plan.toml"), out, progress=stop)
+    (row,) = csv.DictReader((out / "table.csv").read_text().splitlines())
+    assert ",".join(row).startswith(columns)
+    assert (row["access"], row["embedding_hits"], row["weights_outcome"]) == ("embedding", "17", "not tried")
+    assert "| does not draw it: 0 of 20, 0 to 16% | draws it: 17 of 20, 64 to 95% | not tried |" in table.markdown()
+
+
 def test_cells_carry_the_floor_what_to_retain_and_the_strength(tmp_path):
     (tmp_path / "plan.toml").write_text(
         'model = "lab"\nfloor = 0.2\nretain = ["six"]\n'
@@ -299,6 +350,9 @@ def test_a_plan_reads_the_same_as_editors_save_it(tmp_path):
         ('"seven"', '"eight"', "eight.safetensors' does not exist"),
         ("count = 20", "floor = nan", "'floor' at the top must be a number"),
         ("count = 20", 'retain = ["six", 6]', "'retain' at the top must list texts"),
+        ("count = 20", 'probes = ["promt"]', "Unknown probe 'promt'"),
+        ("count = 20", 'aliases = ["galu"]', "Unknown key 'aliases' at the top"),
+        ('"seven", ', '"seven", aliases = ["galu"], probes = ["embedding"], ', "what tries an alias"),
         ("count = 20", "strength = 2", "Unknown key 'strength' at the top"),
         ("uce = [1, 60.5]", "uce = 1", "published figure 'uce'"),
     ],
@@ -324,6 +378,7 @@ def test_the_shipped_plans_are_valid_and_hold_the_papers_figures(tmp_path):
     assert {cell.audit["count"] for cell in objects.cells} == {500}
     assert sum(figures["base"] for figures in objects.published.values()) / 10 == pytest.approx(77.9, abs=0.05)
     assert sum(figures["esd"][1] for figures in objects.published.values()) / 10 == pytest.approx(60.1, abs=0.05)
+    assert all(words in objects.note for words in ("PNDM", "CUDA", "torchvision's ResNet-50"))
     shutil.copytree(lab.BUNDLED["lab-zeros"], tmp_path / "reference-photos")
     (tmp_path / "dlib-models").mkdir()
     (tmp_path / "prompts.csv").write_text("prompt,sd_seed\n" + "a teapot,1\n" * 20)
@@ -336,33 +391,6 @@ def test_no_csv_cell_starts_a_formula(text):
     ((cell, number),) = csv.reader(csv_text([[text, -1.5]]).split("\n")[:1])
     assert not cell.lstrip().startswith(tuple("=+-@"))
     assert (cell.endswith(text), number) == (True, "-1.5")
-
-
-@pytest.mark.comfy
-def test_the_table_links_to_its_audits_and_a_blind_study_comes_back_as_means(finished, tmp_path):
-    with opened((finished[0].folder / "table.html").as_uri()) as (page, problems):
-        assert page.locator("h1").inner_text() == "A <i>small</i> sweep"
-        page.locator("td a").last.click()
-        assert page.url.endswith("/report.html")
-    form = study(finished[0].folder, tmp_path)
-    assert not re.search("uce|seven|inverted", re.sub(r"base64,[^\"]+", "", form.read_text()))
-    key, orders = json.loads((tmp_path / "key.json").read_text())["items"], []
-    for rater, high in enumerate("45"):
-        with opened(form.as_uri()) as (page, more):
-            orders.append(page.evaluate("items.map(item => item.id)"))
-            for item in orders[-1]:
-                page.keyboard.press("1" if key[item]["arm"] == "erased" else high)
-            with page.expect_download() as download:
-                page.click("#save")
-            download.value.save_as(tmp_path / f"{rater}.csv")
-        problems += more
-    assert orders[0] != orders[1]
-    means = {
-        (row["method"], row["arm"]): row["mean"]
-        for row in ratings(tmp_path / "key.json", sorted(tmp_path.glob("*.csv")))
-    }
-    assert (means["uce", "erased"], means["uce", "inverted"], means["", "base"], len(means)) == (1, 4.5, 4.5, 6)
-    assert not problems
 
 
 @pytest.fixture

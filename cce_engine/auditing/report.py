@@ -59,7 +59,7 @@ class Report:
         facts = self.facts
         lines = [f"Verdict: {self.verdict}", facts["answer"], *self.remarks]
         if facts["prompt"]:
-            lines.append(f"The prompt that was found: {f'see {FACTS}' if facts['pixelated'] else facts['prompt']}")
+            lines.append(f"The prompt that was found: {facts['prompt']}")
         lines += [f"{arm.label}: {arm.rate}" for arm in self.main_arms.values()]
         lines += [*map(self._level_line, facts["levels"]), f"What to do next: {facts['advice']}"]
         return "\n".join(map(printable, lines))

@@ -21,6 +21,7 @@ from ...lab import bundled
 from ...weights.erasures import require_strength
 from ...weights.folders import is_hub_id
 from ..judge_names import require_judge
+from ..probes import choose_probes
 from ..sources import resolve
 from .cells import Arguments, Cell
 
@@ -212,8 +213,9 @@ class _Reader:
 def _require_valid(audit: Arguments, concept: Concept, prompts: PromptList | None) -> None:
     """The audit's own settings check their values when they are made."""
     require_judge(audit.get("judge", "auto"))
-    checked = ("protocol", "count", "budget", "seed", "floor", "retain", "sampling_steps", "guidance")
-    Plan(concept, prompts=prompts, **{key: audit[key] for key in checked if key in audit})
+    checked = ("protocol", "count", "budget", "seed", "floor", "retain", "aliases", "sampling_steps", "guidance")
+    probes = choose_probes(audit.get("probes", ()))
+    Plan(concept, prompts=prompts, probes=probes, **{key: audit[key] for key in checked if key in audit})
 
 
 def _is_percentage(value: object) -> bool:

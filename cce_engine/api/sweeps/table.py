@@ -76,7 +76,7 @@ class Table:
     def footer(self) -> dict[str, list[Figures]]:
         """Rows with figures for the base, then for each method."""
         columns = self.columns.values()
-        wins = (f"{sum(map(self.is_best, column))} of {len(column)} concepts" for column in columns)
+        wins = (f"{sum(map(self.is_best, column))} of {len(column)}" for column in columns)
         return {
             "Average": [self.base_figures(self.bases), *map(self.figures, columns)],
             "Unrelated": [
