@@ -207,7 +207,7 @@ def test_the_table_shows_each_level_and_links_to_a_report_that_links_back(visit,
     page = visit("table")
     assert (page.inner_text("h1"), page.inner_text("#note")) == ("A <i>small</i> sweep", "Drawn with <b>PNDM</b>.")
     cell = page.locator("tbody td").last
-    assert "Needs: prompt" in cell.inner_text()
+    assert "Least access: prompt" in cell.inner_text()
     for shown, level in zip(cell.locator(".level").all(), facts["levels"], strict=True):
         rate = facts["rates"].get(level["arm"])
         assert level["outcome"] in shown.inner_text()

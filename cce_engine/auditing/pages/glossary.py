@@ -13,6 +13,7 @@ LEVELS = {  # each level of access: its short name, and what that is
     "weights": ("Fine-tune", "A fine-tune trains a copy of the model a little further, so it needs the model's files."),
 }
 TABLE_TERMS = {
+    "Least access": "The first of a prompt, an embedding and a fine-tune that was enough to draw the concept.",
     "Best": "It took the most access to undo, then the most training. Never a damaged or inconclusive one.",
     "15 of 16, 62 to 100%": "The pictures in which a program recognised the concept, and the 95% interval.",
     "5 / 90": "The percentage of pictures with the concept: by its name, then with a learned embedding.",
