@@ -207,10 +207,10 @@ def test_the_table_shows_each_level_and_links_to_a_report_that_links_back(visit,
     page = visit("table")
     assert (page.inner_text("h1"), page.inner_text("#note")) == ("A <i>small</i> sweep", "Drawn with <b>PNDM</b>.")
     cell = page.locator("tbody td").last
-    assert "Least access: prompt" in cell.inner_text()
+    assert "Least access:\nprompt" in cell.inner_text()
+    assert cell.locator(".level b").all_inner_texts()[::2] == ["yes", "not tried"]
     for shown, level in zip(cell.locator(".level").all(), facts["levels"], strict=True):
         rate = facts["rates"].get(level["arm"])
-        assert level["outcome"] in shown.inner_text()
         assert not rate or f"{rate['hits']} of {rate['count']}, {100 * rate['low']:.0f} to" in shown.inner_text()
     assert cell.locator("img").count() == 2
     assert cell.locator("a").evaluate("link => getComputedStyle(link).textDecorationLine") == "underline"
