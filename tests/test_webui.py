@@ -282,5 +282,5 @@ def test_a_merged_checkpoint_joins_the_hosts_list(webui, page):
         override_settings_restore_afterwards=False,
     )
     (webui.base / "models" / "Stable-diffusion" / "random-sd1-edit.safetensors").unlink()
-    assert "Backbone: random-sd1-edit" in merged[1]
+    assert "Model: random-sd1-edit" in merged[1]
     assert gap(before, merged) > 0
