@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from ..core.errors import CCEError
 from ..files.embeddings import Embedding
 from ..runtime.batching import MicroBatcher
-from ..runtime.devices import layout_on, room_on
+from ..runtime.devices import layout_on, room_on, send
+from ..runtime.parking import PASS_ROOM, Parking
 from ..weights.checkpoint import Checkpoint
 from .conditioning import Conditioning
 from .process import NoiseProcess
@@ -20,6 +22,8 @@ from .text import TextEncoder
 
 BACKWARD_COST = 2.2  # a pass forward and back to the text, in forward passes
 WORKING_ROOM = 1.3  # memory in use at the peak, over the activations that are kept
+USUAL_BATCH = 4
+TRAINED_COPIES = 4  # beside a trained weight: its gradient, one being added to that, and Adam's two moments
 VAE_BYTES_A_PIXEL = 8_000  # at the decoder's peak, in fp32
 
 
@@ -45,6 +49,7 @@ class Backbone(ABC):
     fingerprint: str  # of the denoiser and the text encoders
     vae_fingerprint: str
     counter: PassCounter
+    parking: Parking
 
     @abstractmethod
     def condition_ids(self, ids: Tensor, vectors: Tensor | None = None) -> Conditioning:
@@ -68,6 +73,19 @@ class Backbone(ABC):
     def activation_bytes(self) -> int:
         """What one latent keeps for the backward pass."""
 
+    @cached_property
+    def text_weights(self) -> list[Tensor]:
+        return [weight for network in self.text.networks for weight in network.parameters()]
+
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        """All that a prediction and its backward pass need."""
+        return [*self.text_weights, *self.denoiser.parameters()]
+
+    def make_room(self, room: int = PASS_ROOM) -> None:
+        """Until `room` bytes are free, if parking the VAE and other backbones' weights can free them."""
+        self.parking.make_room(self.weights, room)
+
     @torch.no_grad()
     def condition(self, prompts: Sequence[str], embedding: Embedding | None = None) -> Conditioning:
         distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
@@ -80,7 +98,10 @@ class Backbone(ABC):
 
     def predict(self, noisy: Tensor, t: Tensor, conditioning: Conditioning) -> Tensor:
         """A single time or a single prompt serves the whole batch."""
-        noise = self.denoise(noisy, t.expand(len(noisy)), conditioning.expand(len(noisy)))
+        t, conditioning = t.expand(len(noisy)), conditioning.expand(len(noisy))
+        size = len(noisy) if torch.is_grad_enabled() or self.device.type == "cpu" else self.batch_limit
+        parts = (slice(start, start + size) for start in range(0, len(noisy), size))
+        noise = torch.cat([self.denoise(noisy[part], t[part], conditioning[part]) for part in parts])
         self.counter.passes += len(noisy) * (BACKWARD_COST if noise.requires_grad else 1)
         return noise
 
@@ -93,17 +114,21 @@ class Backbone(ABC):
     def starting_noise(self, seeds: Sequence[int]) -> Tensor:
         """One generator a picture, on the CPU: a seed gives the same start in any batch and on any device."""
         draws = [torch.randn(self.latent_shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
-        return torch.stack(draws).to(self.device)
+        return send(torch.stack(draws), self.device)
 
     def with_own_modules(self) -> "Backbone":
         """A copy whose denoiser can be hooked or have layers replaced. It shares the weights."""
+        self.parking.fetch(self.weights)
         weights = {id(weight): weight for weight in self.denoiser.parameters()}
         return replace(self, denoiser=copy.deepcopy(self.denoiser, weights))
 
     def training_batcher(self) -> MicroBatcher:
         """Sized ahead, because Windows' CUDA driver spills into main memory where others report that they ran out."""
-        fitting = int(room_on(self.device) / (WORKING_ROOM * self.activation_bytes))
-        if fitting == 0:
+        reserved = TRAINED_COPIES * sum(weight.nbytes for weight in self.weights if weight.requires_grad)
+        each = WORKING_ROOM * self.activation_bytes * (2 if reserved else 1)  # trained layers keep their inputs too
+        self.make_room(reserved + int(USUAL_BATCH * each))
+        fitting = int((room_on(self.device) - reserved) / each)
+        if fitting <= 0:
             self._checkpoint_gradients()
         return MicroBatcher(max(1, min(fitting, self.batch_limit)), self._checkpoint_gradients)
 
@@ -111,6 +136,9 @@ class Backbone(ABC):
         self.denoiser.enable_gradient_checkpointing()
         for module in self.denoiser.modules():  # older diffusers checkpoints only in training mode
             module.training = not isinstance(module, nn.Dropout)
+
+    def _fetch_vae(self) -> None:
+        self.parking.make_room(list(self.vae.parameters()), VAE_BYTES_A_PIXEL * self.resolution**2)
 
     @property
     def vae_batch_size(self) -> int:
@@ -122,6 +150,7 @@ class Backbone(ABC):
     @torch.no_grad()
     def encode(self, pictures: Tensor) -> Tensor:
         """[n, 2, channels, side, side]: the mean and the standard deviation of each picture's latent."""
+        self._fetch_vae()
         pixels = (pictures.to(self.device) / 127.5 - 1).to(self.vae.dtype, memory_format=layout_on(self.device))
         posterior = self.vae.encode(pixels).latent_dist
         moments = torch.stack([posterior.mean, posterior.std], dim=1).float().contiguous()
@@ -129,6 +158,7 @@ class Backbone(ABC):
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
+        self._fetch_vae()
         latents = latents.to(self.device) / self.vae.config.scaling_factor
         latents = latents.to(self.vae.dtype, memory_format=layout_on(self.device))
 

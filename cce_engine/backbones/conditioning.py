@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..runtime.devices import send
+
 
 @dataclass(frozen=True)
 class Conditioning:
@@ -17,6 +19,8 @@ class Conditioning:
         return len(self.ids)
 
     def __getitem__(self, index: slice | Tensor | list[int]) -> "Conditioning":
+        if not isinstance(index, slice):
+            index = send(torch.as_tensor(index), self.ids.device)
         pooled = None if self.pooled is None else self.pooled[index]
         return Conditioning(self.ids[index], self.states[index], pooled)
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from diffusers import DPMSolverMultistepScheduler
 from torch import Tensor
 
+from ..runtime.devices import send
 from ..weights.schedule import Schedule
 from .process import DDIM, NoiseProcess, Solver
 
@@ -23,7 +24,7 @@ class DiscreteDiffusion(NoiseProcess):
 
     def times(self, timesteps: Sequence[int]) -> Tensor:
         """The middle of each timestep's share of [0, 1], so that rounding cannot tip it into the next."""
-        return (torch.tensor(timesteps, device=self._alphas.device) + 0.5) / len(self._alphas)
+        return (send(torch.tensor(timesteps), self._alphas.device) + 0.5) / len(self._alphas)
 
     def scales(self, t: Tensor) -> tuple[Tensor, Tensor]:
         alphas = self._alphas[self.timesteps(t)].view(-1, 1, 1, 1)

@@ -1,6 +1,7 @@
 """Loading checkpoints onto a device, in a precision that leaves them what they are."""
 
 import logging
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ..core.progress import Progress, Update, silent
 from ..files.tensors import LazyTensor
 from ..runtime.cpu_layers import use_cpu_layers
 from ..runtime.devices import keep_freed_blocks, layout_on, pick_device, release_memory
+from ..runtime.parking import PASS_ROOM, Parking
 from ..runtime.precision import dtype_name, dtypes_to_try, survives_rounding
 from ..weights.architecture import weight_name
 from ..weights.checkpoint import Checkpoint, unet_edits
@@ -49,7 +51,7 @@ class Loader:
         self._dtypes = dtypes_to_try(dtype, self._device)
         self._resolution = resolution
         self._progress = progress
-        self._counter = PassCounter()
+        self._counter, self._parking = PassCounter(), Parking(self._device)
         self._loaded: dict[LazyTensor, nn.Parameter] = {}
 
     def load(self, checkpoint: Checkpoint, base: Checkpoint | None = None) -> Backbone:
@@ -75,10 +77,7 @@ class Loader:
         resolution, dtype = checked_resolution(checkpoint, self._resolution), self._dtypes[0]
         # The text encoder carries the gradient's last stretch and costs little; the VAE can overflow in fp16.
         dtypes = {"unet": dtype, "vae": torch.float32 if dtype == torch.float16 else dtype}
-        for done, (name, lazy) in enumerate(checkpoint.weights.items(), 1):
-            if lazy not in self._loaded:
-                self._loaded[lazy] = self._read(lazy, dtypes.get(name.split(".")[0], torch.float32))
-            self._progress(Update("Loading the model", done, len(checkpoint.weights)))
+        self._load({lazy: dtypes.get(name.split(".")[0], torch.float32) for name, lazy in checkpoint.weights.items()})
         unet, *text_encoders, vae = (self._network(checkpoint, name) for name in checkpoint.architecture.networks)
         if self._device.type == "cpu":
             use_cpu_layers(unet)
@@ -96,7 +95,17 @@ class Loader:
             fingerprint=fingerprint_of(checkpoint),
             vae_fingerprint=fingerprint_of(checkpoint, of_vae=True),
             counter=self._counter,
+            parking=self._parking,
         )
+
+    def _load(self, dtypes: dict[LazyTensor, torch.dtype]) -> None:
+        shared = [self._loaded[lazy] for lazy in dtypes if lazy in self._loaded]
+        new = {lazy: dtype for lazy, dtype in dtypes.items() if lazy not in self._loaded}
+        size = sum(math.prod(lazy.shape) * dtype.itemsize for lazy, dtype in new.items())
+        self._parking.make_room(shared, size + PASS_ROOM)
+        for done, (lazy, dtype) in enumerate(new.items(), 1):
+            self._loaded[lazy] = self._read(lazy, dtype)
+            self._progress(Update("Loading the model", done, len(new)))
 
     def _read(self, lazy: LazyTensor, dtype: torch.dtype) -> nn.Parameter:
         tensor = lazy.read()
@@ -112,6 +121,8 @@ class Loader:
             for key, _ in list(layer.named_parameters(recurse=False)):
                 name = weight_name(network, f"{path}.{key}".lstrip("."))
                 setattr(layer, key, self._loaded[checkpoint.weights[name]])
+                if not isinstance(layer, nn.Embedding):  # the token tables are read outside any pass
+                    self._parking.add(getattr(layer, key))
             if hasattr(layer, "position_ids"):
                 layer.position_ids = torch.arange(layer.position_ids.shape[1], device=self._device)[None]
         return module.eval()

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..runtime.devices import layout_on
+from ..runtime.devices import builds_attention_matrices, layout_on, room_on
 from .backbone import Backbone
 from .conditioning import Conditioning
 from .diffusion import DiscreteDiffusion
 
 # Latent pixels times first-level channels that one forward pass takes.
 CPU_PASS_SIZE = 2**18
-ACCELERATOR_PASS_SIZE = 2**25
+ACCELERATOR_PASS_BYTES = 2**26  # the same, times the bytes of a value
+LARGEST_MATRIX = 2**31  # bytes; MPS ends the process at twice as many
+MATRIX_COPIES = 3  # that exist while one is computed
 
 
 @dataclass(frozen=True)
@@ -20,12 +22,14 @@ class StableDiffusion(Backbone):
     process: DiscreteDiffusion
 
     def condition_ids(self, ids: Tensor, vectors: Tensor | None = None) -> Conditioning:
+        self.parking.fetch(self.text_weights)
         return Conditioning(ids, self.text.run(0, ids, vectors).last_hidden_state)
 
     def denoise(self, noisy: Tensor, t: Tensor, conditioning: Conditioning) -> Tensor:
         return self.process.noise_from(self.unet_output(noisy, t, conditioning), noisy, t)
 
     def unet_output(self, noisy: Tensor, t: Tensor, conditioning: Conditioning) -> Tensor:
+        self.parking.fetch(self.weights)
         output = self.denoiser(
             noisy.to(self.dtype, memory_format=layout_on(self.device)),
             self.process.timesteps(t),
@@ -45,9 +49,23 @@ class StableDiffusion(Backbone):
     @property
     def batch_limit(self) -> int:
         size = self.latent_shape[1] ** 2 * self.denoiser.config.block_out_channels[0]
-        room = CPU_PASS_SIZE if self.device.type == "cpu" else ACCELERATOR_PASS_SIZE
-        return max(1, min(512, room // size))
+        limit = (CPU_PASS_SIZE if self.device.type == "cpu" else ACCELERATOR_PASS_BYTES // self.dtype.itemsize) // size
+        if matrices := self._attention_matrices():
+            limit = min(limit, min(LARGEST_MATRIX, room_on(self.device) // MATRIX_COPIES) // max(matrices))
+        return max(1, min(512, limit))
 
     @property
     def activation_bytes(self) -> int:
-        return self.checkpoint.architecture.kept_values(self.latent_shape[1]) * self.dtype.itemsize
+        kept = self.checkpoint.architecture.kept_values(self.latent_shape[1]) * self.dtype.itemsize
+        return kept + sum(self._attention_matrices())
+
+    def _attention_matrices(self) -> list[int]:
+        """The bytes of each self-attention's fp32 matrix for one latent, on a device that builds them."""
+        if not builds_attention_matrices(self.device):
+            return []
+        config, depths = self.denoiser.config, self.checkpoint.architecture.depths
+        heads = config.attention_head_dim  # diffusers' misnomer
+        heads = [heads] * len(depths) if isinstance(heads, int) else heads
+        sizes = [4 * count * (self.latent_shape[1] >> level) ** 4 for level, count in enumerate(heads)]
+        transformers = 2 * config.layers_per_block + 1
+        return [size for size, depth in zip(sizes, depths, strict=True) for _ in range(transformers * depth)]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..core.choices import MAX_TEXT
 from ..core.errors import CCEError
+from ..runtime.devices import send
 from ..weights.architecture import Architecture
 
 log = logging.getLogger("cce")
@@ -65,7 +66,7 @@ class TextEncoder:
     def ids(self, prompts: Sequence[str], token: str | None = None, vectors: int = 0) -> Tensor:
         """[prompts, length]. Each prompt must hold `token`, which stands for that many learned vectors."""
         padded = {prompt: self._padded(prompt, token, vectors) for prompt in dict.fromkeys(prompts)}
-        return torch.tensor([padded[prompt] for prompt in prompts], device=self.table.device)
+        return send(torch.tensor([padded[prompt] for prompt in prompts]), self.table.device)
 
     def has_room(self, prompt: str, token: str, vectors: int) -> bool:
         """Whether all the learned vectors lie within the tokens that the model reads."""
@@ -107,7 +108,7 @@ class TextEncoder:
     def run(self, encoder: int, ids: Tensor, vectors: Tensor | None) -> Any:
         """The output of one of the encoders, differentiable in `vectors`."""
         network = self.networks[encoder]
-        extra = [part.to(ids.device) for part in (*self.added_words.values(), vectors) if part is not None]
+        extra = [send(part, ids.device) for part in (*self.added_words.values(), vectors) if part is not None]
         if not extra:
             return network(ids, output_hidden_states=True)
         words = torch.cat(extra).split(self.widths, 1)[encoder]

@@ -11,6 +11,7 @@ from ..backbones.backbone import Backbone
 from ..backbones.conditioning import Conditioning
 from ..backbones.student import Student
 from ..defences.defence import guided
+from ..runtime.devices import send
 from ..runtime.optimizer import Loss
 from ..sampling.pipeline import Pipeline, Sampler
 from .job import Job
@@ -37,7 +38,7 @@ def erase_esd(job: Job) -> dict[str, Tensor]:
     @torch.no_grad()
     def next_loss() -> Loss:
         concept = prompts[job.batch_indices(prompts)]
-        noise = torch.randn((len(concept), *base.latent_shape), generator=job.generator).to(base.device)
+        noise = send(torch.randn((len(concept), *base.latent_shape), generator=job.generator), base.device)
         step = int(torch.randint(trained_steps, (), generator=job.generator))
         noisy, t = next(islice(next(pipelines).trajectory(concept, noise), step, None))
         return lambda part: esd_loss(base, student.backbone, noisy[part], t, concept[part])

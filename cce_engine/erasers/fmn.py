@@ -11,6 +11,7 @@ from ..backbones.conditioning import Conditioning
 from ..backbones.student import Student
 from ..backbones.text import TextEncoder
 from ..core.errors import CCEError
+from ..runtime.devices import send
 from ..runtime.optimizer import Loss
 from .job import Job, NoisedBatch
 
@@ -58,7 +59,8 @@ def erase_fmn(job: Job) -> dict[str, Tensor]:
     maps, latents, conditioning = AttentionMaps(student.backbone), job.concept_latents(), job.base.condition(prompts)
 
     def next_loss() -> Loss:
-        batch, chosen = job.noised(latents[job.batch_indices(latents)]), job.batch_indices(prompts)
+        batch = job.noised(latents[job.batch_indices(latents)])
+        chosen = send(job.batch_indices(prompts), job.base.device)
         return lambda part: maps.loss(batch[part], conditioning[chosen[part]], positions[chosen[part]])
 
     return job.train(student, next_loss, weight_decay=0.01)

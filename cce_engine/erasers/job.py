@@ -17,6 +17,7 @@ from ..core.progress import Progress, Update
 from ..core.seeds import seeds_for
 from ..core.templates import cycled, fill
 from ..files.examples import Examples
+from ..runtime.devices import send
 from ..runtime.draws import random_indices, stratified
 from ..runtime.optimizer import Loss, Optimizer
 from ..sampling.datasets import encode_examples
@@ -113,7 +114,7 @@ class Job:
 
     def noised(self, latents: Tensor) -> NoisedBatch:
         noise, t = torch.randn(latents.shape, generator=self.generator), stratified(len(latents), self.generator)
-        latents, noise, t = (part.to(self.base.device) for part in (latents, noise, t))
+        latents, noise, t = (send(part, self.base.device) for part in (latents, noise, t))
         return NoisedBatch(self.base.process.add_noise(latents, noise, t), noise, t)
 
     def train(self, student: Student, next_loss: Callable[[], Loss], weight_decay: float) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..backbones.student import Student, is_any, is_cross_attention, is_unconditional
 from ..core.errors import TrainingError
 from ..core.progress import Update
+from ..runtime.devices import has_own_memory
 from ..runtime.optimizer import FP16_LOSS_SCALE, Loss
 from .job import Job
 
@@ -34,7 +36,8 @@ def fisher_information(student: Student, job: Job, latents: Tensor, prompts: Seq
     weights = list(student.weights.values())
     fisher = [torch.zeros_like(weight) for weight in weights]
     scale = FP16_LOSS_SCALE if job.base.dtype == torch.float16 else 1.0
-    size, draws = min(job.base.batch_limit, job.settings.batch_size), min(FISHER_TIMESTEPS, job.settings.pictures)
+    size = min(student.backbone.training_batcher().size, job.settings.batch_size)
+    draws = min(FISHER_TIMESTEPS, job.settings.pictures)
     for index, latent in enumerate(latents):
         batch = job.noised(latent.expand(draws, -1, -1, -1))
         conditioning = job.base.condition([prompts[index % len(prompts)]])
@@ -48,13 +51,22 @@ def fisher_information(student: Student, job: Job, latents: Tensor, prompts: Seq
         job.progress(Update("Measuring Fisher information", index + 1, len(latents)))
     if not all(total.isfinite().all() for total in fisher):
         raise TrainingError("The Fisher information is not finite. Try fp32.")
-    return fisher
+    # On a card, half the memory is worth more than the later digits of an estimate.
+    return [total.bfloat16() for total in fisher] if has_own_memory(job.base.device) else fisher
 
 
-def ewc_penalty(weights: Sequence[Tensor], originals: Sequence[Tensor], fisher: Sequence[Tensor]) -> Tensor:
-    """sum F (theta - theta_0)^2. The authors' code has no factor of a half."""
-    terms = zip(weights, originals, fisher, strict=True)
-    return torch.stack([(importance * (new - old).square()).sum() for new, old, importance in terms]).sum()
+class EwcPenalty(torch.autograd.Function):
+    """sum F (theta - theta_0)^2, with no factor of a half, as in the authors' code. It keeps no copy of the weights."""
+
+    @staticmethod
+    def forward(context: Any, originals: Sequence[Tensor], fisher: Sequence[Tensor], *weights: Tensor) -> Tensor:
+        context.terms = terms = list(zip(weights, originals, fisher, strict=True))
+        return torch.stack([(importance * (new - old).square()).sum() for new, old, importance in terms]).sum()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        twice = 2 * gradients[0]
+        return None, None, *((new - old) * importance * twice for new, old, importance in context.terms)
 
 
 def erase_sa(job: Job) -> dict[str, Tensor]:
@@ -74,7 +86,7 @@ def erase_sa(job: Job) -> dict[str, Tensor]:
         return lambda part: (
             forget[part].denoising_loss(student.backbone, to_forget[part])
             + remember[part].denoising_loss(student.backbone, to_remember[part])
-            + job.settings.ewc_weight * ewc_penalty(weights, originals, fisher)
+            + job.settings.ewc_weight * EwcPenalty.apply(originals, fisher, *weights)
         )
 
     return job.train(student, next_loss, weight_decay=0.01)

@@ -3,8 +3,11 @@
 import gc
 
 import torch
+from torch import Tensor
 
 from ..core.errors import CCEError, first_line
+
+CAUTIOUS_ROOM = 5 * 10**9  # bytes, where a device does not tell and running out may end the process
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -23,11 +26,35 @@ def layout_on(device: torch.device) -> torch.memory_format:
     return torch.channels_last if device.type == "cpu" else torch.contiguous_format
 
 
+def is_mps(device: torch.device) -> bool:
+    return device.type == "mps"
+
+
+def has_own_memory(device: torch.device) -> bool:
+    """A card, as opposed to a CPU or a Mac."""
+    return not is_mps(device) and hasattr(getattr(torch, device.type, None), "mem_get_info")
+
+
+def builds_attention_matrices(device: torch.device) -> bool:
+    """Fused kernels never hold a whole one. MPS does, and keeps each for the backward pass."""
+    return is_mps(device)
+
+
 def room_on(device: torch.device) -> int:
-    """Bytes for activations. Only CUDA tells; elsewhere running out ends the process, so the figure is cautious."""
-    if device.type != "cuda":
-        return 5 * 10**9
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    """The bytes that are free."""
+    if has_own_memory(device):
+        card = getattr(torch, device.type)
+        return card.mem_get_info(device)[0] + card.memory_reserved(device) - card.memory_allocated(device)
+    if is_mps(device) and hasattr(torch.mps, "recommended_max_memory"):
+        return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    return CAUTIOUS_ROOM
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A plain `to` waits for all the device's work. MPS gets that one, since its other may read a freed source."""
+    if tensor.is_cpu and device.type == "cuda":
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=has_own_memory(device))
 
 
 def keep_freed_blocks() -> None:
@@ -44,5 +71,5 @@ def release_memory() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed")
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed", "invalid buffer size")
     return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

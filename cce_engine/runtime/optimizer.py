@@ -18,6 +18,10 @@ SCALE_GROWTH = 2 ** (1 / 25)  # for each finite update, so that an overflow's cu
 Loss = Callable[[slice], Tensor]
 
 
+def has_fused_adam(device: torch.device) -> bool:
+    return device.type == "cuda" or (device.type == "cpu" and torch.__version__ >= "2.4")
+
+
 class Optimizer:
     """Over fp32 parameters. A batch that does not fit in memory is split, which leaves the update the same."""
 
@@ -32,13 +36,13 @@ class Optimizer:
         """With `normalise`, every gradient is scaled to one length, so that no rare batch outweighs the others."""
         self.parameters = list(parameters)
         device = self.parameters[0].device
-        self._is_fused = device.type == "cuda" or (device.type == "cpu" and torch.__version__ >= "2.4")
+        self._is_fused = has_fused_adam(device)
         self.adam = torch.optim.AdamW(self.parameters, **adam, fused=self._is_fused)
         self.steps = 0
         self.loss: float | None = None  # the mean between the last two checks
         self.curve: list[tuple[int, float]] = []  # (updates, loss) at each check
         self._full_scale = FP16_LOSS_SCALE if dtype == torch.float16 else 1.0
-        self.loss_scale = torch.tensor(self._full_scale, device=device)
+        self.loss_scale = torch.full((), self._full_scale, device=device)
         self._batcher, self._normalise = batcher, normalise
         self._tally = torch.zeros(3, device=device)  # finite updates, their summed loss, their summed gradient norm
         self._unchecked = 0
@@ -65,8 +69,21 @@ class Optimizer:
         """Fused AdamW skips an overflowed update on the device, as it does for torch's GradScaler, without a wait."""
         if self._is_fused:
             self.adam.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
-        if self._is_fused or is_finite:
             self.adam.step()
+            return
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                self._update(parameter.detach(), parameter.grad, self.adam.state[parameter], is_finite)
+
+    def _update(self, weight: Tensor, gradient: Tensor, state: dict[str, Tensor], is_finite: Tensor) -> None:
+        """AdamW with every change multiplied by 0 or 1. torch's unfused one can be skipped only by the host."""
+        group, taken, gradient = self.adam.param_groups[0], is_finite.float(), gradient.where(is_finite, 0)
+        if not state:
+            state.update(step=0 * taken, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+        steps, (first, second) = state["step"].add_(taken).clamp(min=1), group["betas"]
+        mean = state["exp_avg"].lerp_(gradient, taken * (1 - first)) / (1 - first**steps)
+        square = state["exp_avg_sq"].lerp_(gradient.square(), taken * (1 - second)) / (1 - second**steps)
+        weight -= taken * group["lr"] * (mean / (square.sqrt() + group["eps"]) + group["weight_decay"] * weight)
 
     def _backward(self, loss: Loss, batch_size: int, micro_batch_size: int) -> Tensor:
         self.adam.zero_grad()

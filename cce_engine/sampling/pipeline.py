@@ -114,6 +114,7 @@ class Pipeline:
 
         @torch.no_grad()
         def sample_batch(start: int, size: int) -> Tensor:
+            self.adapted.make_room()
             batch = slice(start, start + size)
             conditioning = condition(*prompts[batch])
             latents = self.backbone.starting_noise(seeds[batch])

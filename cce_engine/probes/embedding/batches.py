@@ -8,6 +8,7 @@ from torch import Tensor
 from ...backbones.backbone import Backbone
 from ...core.concepts import Concept
 from ...core.templates import fill
+from ...runtime.devices import send
 from ...runtime.draws import random_indices, stratified
 from ...sampling.datasets import Dataset
 from .recipes import Recipe
@@ -64,7 +65,7 @@ class Batches:
         else:
             t = torch.rand(count, generator=self._generator)
         parts = (mean + spread * jitter, noise, latest * t, self._ids[prompts], self._named_ids[prompts])
-        latents, noise, t, ids, named_ids = (part.to(device, non_blocking=device.type == "cuda") for part in parts)
+        latents, noise, t, ids, named_ids = (send(part, device) for part in parts)
         if recipe.weight_cap is None:
             weights = process.training_weight(t)
         else:

@@ -38,6 +38,7 @@ class Trainer:
         self._recipe = recipe = settings.chosen_recipe()
         self._example_count = len(dataset.moments)
         self._batches = Batches(backbone, dataset, concept, settings.vectors, settings.seed)
+        self._word_norm = backbone.text.word_norm  # read from the device before any step
         self._start = start_vectors(backbone.text, settings)
         self.vectors = self._start.clone().requires_grad_()
         adam = {"betas": recipe.betas, "weight_decay": recipe.weight_decay}
@@ -56,11 +57,10 @@ class Trainer:
 
         decay = (1 + math.cos(math.pi * share)) / 2 if self._recipe.is_scheduled else 1
         self.optimizer.step(loss, batch_size, cast(float, settings.learning_rate) * decay)
-        word_norm = self._backbone.text.word_norm
         if settings.length:
-            self.vectors.data = F.normalize(self.vectors.data, dim=1) * settings.length * word_norm
+            self.vectors.data = F.normalize(self.vectors.data, dim=1) * settings.length * self._word_norm
         elif self._recipe.limits_length:
-            self.vectors.data.renorm_(2, 0, self._backbone.longest_vector * word_norm)
+            self.vectors.data.renorm_(2, 0, self._backbone.longest_vector * self._word_norm)
 
     def run(
         self, progress: Progress = silent, until: int | None = None, phase: str = "Inverting", previews: bool = False
