@@ -68,6 +68,12 @@ def test_the_loader_leaves_a_precision_in_which_the_model_overflows(checkpoint, 
     assert ("not finite in fp16, so it runs in fp32" in caplog.text) == (expected != asked)
 
 
+@pytest.fixture(params=["usual", "unfused"])
+def either_adam(request, monkeypatch):
+    if request.param == "unfused":
+        monkeypatch.setattr("cce_engine.runtime.optimizer.has_fused_adam", lambda device: False)
+
+
 def step(optimizer, factor=1.0):
     optimizer.step(lambda part: (optimizer.parameters[0] * factor).square().sum(), 1, 0.01)
 
@@ -77,6 +83,19 @@ def new_optimizer(dtype=torch.float16, normalise=False):
 
 
 @pytest.mark.core
+@pytest.mark.usefixtures("either_adam")
+def test_an_update_is_torchs_adamw():
+    ours, weight = new_optimizer(), torch.arange(1.0, 4).requires_grad_()
+    theirs = torch.optim.AdamW([weight], 0.01, weight_decay=0.1)
+    for factor in (1, 3, 0.2, 2):
+        step(ours, factor)
+        weight.grad = 2 * factor**2 * weight.detach()
+        theirs.step()
+    torch.testing.assert_close(ours.parameters[0], weight)
+
+
+@pytest.mark.core
+@pytest.mark.usefixtures("either_adam")
 @pytest.mark.parametrize("normalise", [False, True])
 @pytest.mark.parametrize("earlier_steps", [0, 2])
 @pytest.mark.parametrize("factor", [1e18, torch.inf, torch.nan], ids=["gradient", "loss", "nan"])

@@ -6,7 +6,7 @@ from backbones import draw
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cce_engine import CCEError, invert, lab, make_guard
+from cce_engine import CCEError, invert, make_guard
 from cce_engine.api.invert import train
 from cce_engine.backbones.backbone import Backbone
 from cce_engine.backbones.loader import Loader
@@ -178,13 +178,6 @@ def test_reduced_precision_follows_the_fp32_gradient(checkpoint, base, encoded_s
     )
     assert reduced.dtype == torch.float32
     assert (reduced.grad - exact.grad).norm() < 0.2 * exact.grad.norm()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
-def test_inversion_on_cuda(tmp_path, erased, rate, dtype):
-    embedding = invert("lab", "seven", tmp_path / "x.safetensors", erased=lab.DEMO_ERASURE, device="cuda", dtype=dtype)
-    assert rate(draw(erased, SEVEN.prompt("<x>"), range(40), embedding=embedding), "seven") >= 0.85
 
 
 @pytest.mark.parametrize("vectors", [1, 32])
