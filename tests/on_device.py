@@ -135,6 +135,7 @@ def test_verb(name, tmp_path, short_searches, monkeypatch):
     assert {call.args[0]._device.type for call in build.call_args_list} == {DEVICE}
     assert out.exists() or "out" not in given
     assert not getattr(result, "failures", None)
+    assert not getattr(result, "faults", None)
 
 
 def test_every_probe_in_one_audit(tmp_path, short_searches):

@@ -51,7 +51,7 @@ def room_on(device: torch.device) -> int:
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """A plain `to` waits for all the device's work. MPS gets that one, since its other may read a freed source."""
+    """Without waiting for the device's work, except on MPS, where that can corrupt the copy (pytorch#189690)."""
     if tensor.is_cpu and device.type == "cuda":
         tensor = tensor.contiguous().pin_memory()
     return tensor.to(device, non_blocking=has_own_memory(device))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .devices import has_own_memory, release_memory, room_on
 
@@ -19,8 +19,10 @@ class Parking:
         self._weights = WeakValueDictionary[int, Tensor]()  # by id, the longest unused first
         self._has_parked = False
 
-    def add(self, weight: Tensor) -> None:
-        self._weights[id(weight)] = weight
+    def add(self, *networks: nn.Module) -> None:
+        for layer in nn.ModuleList(networks).modules():
+            if not isinstance(layer, nn.Embedding):  # the token tables are read outside any pass
+                self._weights.update({id(weight): weight for weight in layer.parameters(recurse=False)})
 
     def fetch(self, needed: Sequence[Tensor]) -> None:
         """Moves nothing if these are on the device already."""
