@@ -42,19 +42,20 @@ def print_times(device: torch.device) -> None:
 
 
 def print_memory(device: torch.device) -> None:
+    """A CPU runs the jobs, but reports no memory."""
+    is_card = device.type == "cuda"
     header("Job", "Peak allocated, GB", "Peak reserved, GB")
     for job, family, stages, gigabytes in JOBS:
-        if device.type == "cpu":
-            list(stages(Loader("cpu"), _checkpoint(family, device)))
-            row(job, "ran", "ran")
-        elif torch.cuda.mem_get_info(device)[1] < 0.95e9 * gigabytes:
+        if is_card and torch.cuda.mem_get_info(device)[1] < 0.95e9 * gigabytes:
             row(job, "the card is too small", "")
-        else:
-            release_memory()
+            continue
+        release_memory()
+        if is_card:
             torch.cuda.reset_peak_memory_stats(device)
-            list(stages(Loader(str(device)), _checkpoint(family, device)))
-            peaks = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
-            row(job, *(f"{peak / 1e9:.1f}" for peak in peaks))
+        list(stages(_checkpoint(family, device), device, "auto"))
+        peaks = torch.cuda.memory_stats(device) if is_card else {}
+        sizes = (peaks.get(f"{kind}_bytes.all.peak") for kind in ("allocated", "reserved"))
+        row(job, *(f"{size / 1e9:.1f}" if size else "none" for size in sizes))
 
 
 @click.command()

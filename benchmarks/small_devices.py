@@ -11,7 +11,6 @@ from unittest.mock import patch
 
 import torch
 
-from cce_engine.backbones.loader import Loader
 from cce_engine.files.tensors import LazyTensor
 from cce_engine.lab.full_size import ARCHITECTURES, random_checkpoint
 from cce_engine.runtime.optimizer import Optimizer
@@ -70,7 +69,7 @@ def count(case: Case) -> dict[str, int]:
         patch.multiple("cce_engine.backbones.loader", tensor_digest=_no_digest, fingerprint_of=_no_digest),
     ):
         before, peaks = card.used, {}
-        stages = case.stages(Loader(str(DEVICE), case.dtype), _without_values(case.family))
+        stages = case.stages(_without_values(case.family), DEVICE, case.dtype)
         for stage in islice(stages, case.stage_count):
             peaks[stage], card.peak = card.peak - before, card.used
     return peaks

@@ -29,15 +29,16 @@ from cce_engine.weights.checkpoint import Checkpoint
 from .updates import CONCEPT, guarded
 
 UPDATES = 2  # the second is the first to have Adam's moments beside it
-# (a loader, a checkpoint) -> the name of each stage, once it has run
-Stages = Callable[[Loader, Checkpoint], Iterator[str]]
+# (a checkpoint, a device, a precision) -> the name of each stage, once it has run
+Stages = Callable[[Checkpoint, torch.device, str], Iterator[str]]
 
 
-def audit_stages(loader: Loader, checkpoint: Checkpoint) -> Iterator[str]:
+def audit_stages(checkpoint: Checkpoint, device: torch.device, dtype: str) -> Iterator[str]:
     """The worst case: an erasure of every UNet tensor, SLD on top of it, and all three judging networks."""
+    resnet, dinov2, _clip = _judges(device)
+    loader = Loader(str(device), dtype)
     edits = {name: replace(lazy) for name, lazy in checkpoint.weights.items() if name.startswith("unet.")}
     tested, base = loader.load(replace(checkpoint, weights=checkpoint.weights | edits)), loader.load(checkpoint)
-    resnet, dinov2, _clip = _judges(tested.device)
     yield "Loading"
     pipeline = replace(guarded(tested, "sld-medium"), sampler=Sampler(1))
     for each in (Pipeline(base, Sampler(1)), pipeline):
@@ -57,9 +58,9 @@ def audit_stages(loader: Loader, checkpoint: Checkpoint) -> Iterator[str]:
     yield "Fine-tuning"
 
 
-def sa_stages(loader: Loader, checkpoint: Checkpoint) -> Iterator[str]:
+def sa_stages(checkpoint: Checkpoint, device: torch.device, dtype: str) -> Iterator[str]:
     """For a person, SA trains every weight of the UNet."""
-    base = loader.load(checkpoint)
+    base = Loader(str(device), dtype).load(checkpoint)
     settings = replace(METHODS["sa"].published, steps=UPDATES, pictures=1, sampling_steps=1)
     METHODS["sa"].erase(Job(base, Concept("a clown", "identity"), GENERAL.templates["identity"], settings, 0, silent))
     yield "Erasing"

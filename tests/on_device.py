@@ -25,7 +25,7 @@ import cce_engine
 from cce_engine import lab
 from cce_engine.api.erase import run_eraser
 from cce_engine.api.judge_names import JUDGES
-from cce_engine.api.judges import choose_judge, networks_for
+from cce_engine.api.judges import prepare_judging, similarity_judge
 from cce_engine.api.options import TargetRun
 from cce_engine.auditing.plan import Plan
 from cce_engine.auditing.setup import Setup
@@ -232,8 +232,8 @@ def test_judge(name, model, sevens, tiny_networks, monkeypatch):
     weights = {"resnet-50": lab.JUDGE, "dinov2": tiny_networks / "dinov2", "face": faces}.get(name)
     concept = Concept("seven", "style" if name == "dinov2" else "object")
     plan = Plan(concept, sevens.at_most(4), judge=name, judge_weights=weights and str(weights), sampling_steps=2)
-    setup = Setup.of(model, None, None, plan, DOMAIN)
-    judge, _ = choose_judge(setup, networks_for(setup), silent)
+    judging = prepare_judging(plan, DOMAIN, model.device, has_base=False)
+    judge = judging.judge or similarity_judge(Setup.of(model, None, None, plan, DOMAIN), judging.networks, silent)
     assert any(judge.sees(plan.examples.pictures)) == (name not in ("face", "nudenet"))
 
 

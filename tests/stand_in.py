@@ -9,6 +9,7 @@ import sys
 import traceback
 import weakref
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,8 +20,10 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 
 aten = torch.ops.aten
 COPIES = {aten.copy_, aten._to_copy}
+INDEX = aten.index.Tensor
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 READING = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select, aten._unique2}
+PLACED = (torch.Tensor, torch.Generator)
 FACTORIES = ("empty.memory_format", "empty_strided", "arange", "arange.start", "arange.start_step")
 HOLLOW_VALUE = 2  # what a hollow card says that any element is: a valid index, length and count of updates
 
@@ -111,15 +114,28 @@ class OnCard(torch.Tensor):
         return dispatch(operator, arguments, options or {})
 
 
+@cache
+def _kind(operator):
+    if operator.overloadpacket in COPIES:
+        return "copy"
+    if operator.overloadpacket in READING:
+        return "read"
+    if torch.Tag.inplace_view in operator.tags:
+        return "view in place"
+    if operator.is_view or operator is aten._unsafe_view.default:
+        return "view"
+    return "write" if operator._schema.is_mutable else "compute"
+
+
 def dispatch(operator, arguments, options):
-    others = []  # the tensors and generators that are not on the card
+    kind, others = _kind(operator), []  # others are the tensors and generators that are not on the card
     held = _unwrapped(arguments, others)
     held_options = {name: _unwrapped(value, others) for name, value in options.items()}
-    if operator.overloadpacket in COPIES:
+    if kind == "copy":
         return _copy(operator, arguments, options, held)
     if others:
         _check_mixed(operator, arguments, others)
-    if operator.overloadpacket in READING or _takes_a_mask(operator, arguments):
+    if kind == "read" or (operator is INDEX and any(map(_is_mask, arguments[1]))):
         CARD.wait()
         if CARD.is_hollow and operator is aten._local_scalar_dense.default:
             return torch.full((), HOLLOW_VALUE, dtype=held[0].dtype).item()
@@ -127,12 +143,13 @@ def dispatch(operator, arguments, options):
         if options["device"].type != DEVICE.type:  # such as zeros_like(x, device="cpu")
             return operator(*held, **held_options)
         held_options["device"] = _store()
-    result = _hollow(operator, held, held_options) if CARD.is_hollow else operator(*held, **held_options)
-    if torch.Tag.inplace_view in operator.tags:
+    if CARD.is_hollow and kind == "write":
+        return arguments[0] if operator._schema.returns else None
+    is_remembered = CARD.is_hollow and kind == "compute"
+    result = _remembered(operator, held, held_options) if is_remembered else operator(*held, **held_options)
+    if kind == "view in place":
         return return_and_correct_aliasing(operator, arguments, options, _wrapped(result))
-    if operator._schema.is_mutable and result is held[0]:
-        return arguments[0]
-    return _wrapped(result)
+    return arguments[0] if kind == "write" and result is held[0] else _wrapped(result)
 
 
 def _store():
@@ -144,7 +161,7 @@ def _unwrapped(value, others):
         return value.held
     if type(value) in (list, tuple):
         return [_unwrapped(each, others) for each in value]
-    if isinstance(value, torch.Tensor | torch.Generator):
+    if isinstance(value, PLACED):
         others.append(value)
     return value
 
@@ -155,9 +172,9 @@ def _wrapped(value):
     return OnCard(value) if isinstance(value, torch.Tensor) else value
 
 
-def _takes_a_mask(operator, arguments):
+def _is_mask(index):
     """The result's shape then depends on values."""
-    return operator is aten.index.Tensor and any(getattr(each, "dtype", None) == torch.bool for each in arguments[1])
+    return index is not None and index.dtype == torch.bool
 
 
 def _check_mixed(operator, arguments, others):
@@ -192,12 +209,8 @@ def _copy(operator, arguments, options, held):
 _LAYOUTS = {}
 
 
-def _hollow(operator, arguments, options):
+def _remembered(operator, arguments, options):
     """Most of the meta device's operators are slow Python, and a network repeats few shapes."""
-    if operator.is_view or torch.Tag.inplace_view in operator.tags or operator is aten._unsafe_view.default:
-        return operator(*arguments, **options)
-    if operator._schema.is_mutable:
-        return arguments[0] if operator._schema.returns else None
     key = operator, _layout(arguments), _layout(list(options.items()))
     if key not in _LAYOUTS:
         _LAYOUTS[key] = operator(*arguments, **options)
