@@ -34,9 +34,10 @@ def _checkpoint(family: str, device: torch.device) -> Checkpoint:
 
 def print_times(device: torch.device) -> None:
     model = Loader(str(device)).load(_checkpoint("sd1", device))
-    header(f"In {dtype_name(model.dtype)} at {model.resolution} px", "Seconds")
-    row(f"{UPDATES} updates of 4 pictures, with their encoding", f"{whole_run(model, UPDATES, 4):.3g}")
+    whole = whole_run(model, UPDATES, 4)
     rounds = timed_rounds(model, 1, ROUNDS, plain_only=device.type == "cuda" and room_on(device) < ROOM_FOR_GUARDS)
+    header(f"In {dtype_name(model.dtype)} at {model.resolution} px", "Seconds")
+    row(f"{UPDATES} updates of 4 pictures, with their encoding", f"{whole:.3g}")
     for name in rounds[0]:
         row(f"One update or step: {name}", f"{statistics.median(times[name] for times in rounds):.3g}")
 

@@ -18,6 +18,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
+from cce_engine.runtime import devices
+
 aten = torch.ops.aten
 COPIES = {aten.copy_, aten._to_copy}
 INDEX = aten.index.Tensor
@@ -75,6 +77,7 @@ class Card(_DummyBackendModule):
 CARD = Card()
 _setup_privateuseone_for_python_backend("standin", CARD)
 DEVICE = torch.device("standin", 0)
+devices.CARDS.add(DEVICE.type)
 
 
 @contextmanager
@@ -87,7 +90,7 @@ def card_of(size, is_hollow=False, is_mps=False):
         if is_mps:
             reports = {"recommended_max_memory": lambda: limit, "current_allocated_memory": CARD.memory_allocated}
             stack.enter_context(patch.multiple(torch.mps, **reports))
-            stack.enter_context(patch("cce_engine.runtime.devices.is_mps", lambda device: device == DEVICE))
+            stack.enter_context(patch.multiple(devices, CARDS=set(), is_mps=lambda device: device == DEVICE))
         yield CARD
 
 

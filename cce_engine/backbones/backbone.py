@@ -23,7 +23,7 @@ from .text import TextEncoder
 BACKWARD_COST = 2.2  # a pass forward and back to the text, in forward passes
 WORKING_ROOM = 1.3  # memory in use at the peak, over the activations that are kept
 USUAL_BATCH = 4
-TRAINED_COPIES = 4  # beside a trained weight: its gradient, one being added to that, and Adam's two moments
+TRAINED_COPIES = 4  # beside a trained weight: its gradient, Adam's two moments, and temporary ones
 VAE_BYTES_A_PIXEL = 8_000  # at the decoder's peak, in fp32
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..core.errors import CCEError, first_line
 
+CARDS = {"cuda"}  # the kinds of device that have memory of their own, and tell how much is free
 CAUTIOUS_ROOM = 5 * 10**9  # bytes, where a device does not tell and running out may end the process
 
 
@@ -31,8 +32,7 @@ def is_mps(device: torch.device) -> bool:
 
 
 def has_own_memory(device: torch.device) -> bool:
-    """A card, as opposed to a CPU or a Mac."""
-    return not is_mps(device) and hasattr(getattr(torch, device.type, None), "mem_get_info")
+    return device.type in CARDS
 
 
 def builds_attention_matrices(device: torch.device) -> bool:
