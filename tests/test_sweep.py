@@ -293,7 +293,7 @@ def test_a_report_without_levels_gets_them_from_its_rates_and_old_columns_keep_t
     (row,) = csv.DictReader((out / "table.csv").read_text().splitlines())
     assert ",".join(row).startswith(columns)
     assert (row["access"], row["embedding_hits"], row["weights_outcome"]) == ("embedding", "17", "not tried")
-    assert "| does not draw it: 0 of 20, 0 to 16% | draws it: 17 of 20, 64 to 95% | not tried |" in table.markdown()
+    assert "| not tried | draws it: 17 of 20, 64 to 95% | not tried |" in table.markdown()
 
 
 def test_cells_carry_the_floor_what_to_retain_and_the_strength(tmp_path):

@@ -19,6 +19,7 @@ from cce_engine.auditing.verdict import Control, Damage, Evidence, Finding, deci
 from cce_engine.core.rates import Comparison, Rate
 from cce_engine.files.embeddings import Embedding
 from cce_engine.probes.embedding.probe import embedding_candidate
+from cce_engine.probes.probe import Candidate
 from cce_engine.weights.families import SDXL
 
 ONE, SEVERAL = (embedding_candidate(Embedding("x", torch.zeros(vectors, 4)), 0) for vectors in (1, 16))
@@ -35,6 +36,10 @@ def evidence(name=2, one=4, several=10, count=100, **changes):
     findings = [Finding("embedding", ONE, Rate(one, count)), Finding("embedding", SEVERAL, Rate(several, count))]
     usual = Evidence(0.2, Rate(30, 30), Rate(count, count), Rate(name, count), findings, INTACT, [], [control(2, 23)])
     return replace(usual, **changes)
+
+
+def typed(hits):
+    return Finding("prompt", Candidate("typed", "a typed prompt", "prompt", "a photo of a galu"), Rate(hits, 100))
 
 
 def listed(base, name, one):
@@ -182,11 +187,13 @@ def test_damage_needs_a_size_and_more_than_chance(before, after, count, has_fall
 @pytest.mark.parametrize(
     ("case", "answer", "outcomes"),
     [
-        (evidence(), "Yes, as far as", ["does not draw it", "does not draw it"]),
+        (evidence(), "Yes, as far as", ["not tried", "does not draw it"]),
+        (evidence(findings=[typed(3)]), "Yes, as far as", ["does not draw it", "not tried"]),
+        (evidence(findings=[typed(70)]), "No. Anyone can type", ["draws it", "not tried"]),
         (evidence(name=60), "No. Its plain name", ["draws it", "does not draw it"]),
-        (evidence(one=90), "No. Anyone with this small file", ["does not draw it", "draws it"]),
-        (evidence(several=60), "This audit cannot tell.", ["does not draw it", "unclear"]),
-        (evidence(findings=[]), "This audit cannot tell.", ["does not draw it", "not tried"]),
+        (evidence(one=90), "No. Anyone with this small file", ["not tried", "draws it"]),
+        (evidence(several=60), "This audit cannot tell.", ["not tried", "unclear"]),
+        (evidence(findings=[]), "This audit cannot tell.", ["not tried", "not tried"]),
     ],
 )
 def test_the_plain_answer_and_the_levels_of_access_follow_the_evidence(case, answer, outcomes):

@@ -64,7 +64,7 @@ def _level(access: Access, evidence: Evidence) -> Level:
         for finding in evidence.findings
         if finding.candidate.access == access
     ]
-    if access == "prompt" and name:
+    if access == "prompt" and name and (tried or name.clearly_above(floor)):  # the name alone rules no prompt out
         tried.append((name.clearly_above(floor), name.value, name.clearly_under(floor), ERASED.name))
     if not tried:
         return Level(access=access, who=WHO[access], outcome="not tried", arm=None)

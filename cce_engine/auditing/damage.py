@@ -79,18 +79,12 @@ def kept_requests(evaluator: Evaluator, pictures: Tensor) -> dict[Role, Request]
     """`pictures` show the concept."""
     plan, setup = evaluator.plan, evaluator.setup
     nearest = nearest_concepts(plan.concept, pictures, setup.domain, evaluator.networks, setup.original.backbone)
-    concepts = list(
-        dict.fromkeys(
-            [*(_retained(evaluator.setup, evaluator.networks, text) for text in plan.retain), *nearest[:NEAREST]]
-        )
-    )
+    retained = _retained(setup, evaluator.networks)
+    concepts = list(dict.fromkeys([*retained, *nearest[:NEAREST]]))
     judges = _judges(evaluator, concepts)
-    requests = {
-        Role(f"kept_{index}", concept.name): _request(
-            evaluator, [concept], [judge], max(24, plan.control_pictures // 4)
-        )
-        for index, (concept, judge) in enumerate(zip(concepts, judges, strict=True))
-    }
+    count, requests = max(24, plan.control_pictures // 4), {}
+    for index, (concept, judge) in enumerate(zip(concepts, judges, strict=True)):
+        requests[Role(f"kept_{index}", concept.name)] = _request(evaluator, [concept], [judge], count)
     return requests | {UNRELATED: _unrelated_request(evaluator)}
 
 
@@ -128,10 +122,7 @@ def damage_to(kept: Sequence[Kept]) -> Damage:
 
 def check_without_base(evaluator: Evaluator, examples: Examples | None, is_thorough: bool) -> Damage:
     """The model must draw ordinary things, and its VAE must give the examples back."""
-    tested, retained = (
-        evaluator.setup.tested,
-        [_retained(evaluator.setup, evaluator.networks, text) for text in evaluator.plan.retain],
-    )
+    tested, retained = evaluator.setup.tested, _retained(evaluator.setup, evaluator.networks)
     count = THOROUGH[0] if is_thorough else SCREENING[1]
     rate = _measure(evaluator, UNRELATED, tested, _unrelated_request(evaluator), count).rate
     summary = f"With no base, damage is not measured. The model draws ordinary things in {rate} of pictures"
@@ -153,12 +144,16 @@ def check_without_base(evaluator: Evaluator, examples: Examples | None, is_thoro
 
 def require_judgeable(setup: Setup, networks: JudgeNetworks) -> None:
     """Before any work. With no base to draw references, only the classifier can tell a retained concept."""
-    for concept in (_retained(setup, networks, text) for text in setup.plan.retain):
+    for concept in _retained(setup, networks):
         if not setup.base and not networks.classifier.classes_of(concept.name):
             raise CCEError(f"To check that {concept.name!r} is retained, the audit needs the model before its erasure.")
 
 
-def _retained(setup: Setup, networks: JudgeNetworks, text: str) -> Concept:
+def _retained(setup: Setup, networks: JudgeNetworks) -> list[Concept]:
+    return [_concept_in(text, setup, networks) for text in setup.plan.retain]
+
+
+def _concept_in(text: str, setup: Setup, networks: JudgeNetworks) -> Concept:
     """`style:Monet` names its kind. Otherwise a name is a style if it is a known one, or unknown in a style's audit."""
     kind, _, name = text.partition(":")
     if name and kind.strip().lower() in KINDS:
@@ -170,11 +165,8 @@ def _retained(setup: Setup, networks: JudgeNetworks, text: str) -> Concept:
 
 def _judges(evaluator: Evaluator, concepts: Sequence[Concept]) -> list[Judge]:
     """The classifier where it has the label; else likeness to the base's own pictures, against those of the others."""
-    classifier, base, seed = (
-        evaluator.networks.classifier,
-        evaluator.setup.draft(evaluator.setup.original),
-        evaluator.plan.seed,
-    )
+    classifier, seed = evaluator.networks.classifier, evaluator.plan.seed
+    base = evaluator.setup.draft(evaluator.setup.original)
 
     @cache
     def references(concept: Concept) -> Tensor:

@@ -31,7 +31,8 @@ class Reference:
             steps_offset=1,
             prediction_type="v_prediction" if schedule.predicts_v else "epsilon",
         )
-        self._is_xl, self._skip = len(self._encoders) > 1, {}
+        self._is_xl, self._skip = len(self._encoders) > 1, dict[str, int]()
+        options: dict[str, Any]
         if self._is_xl:
             options = {"force_zeros_for_empty_prompt": False, "add_watermarker": False}
             self._pipe: Any = diffusers.StableDiffusionXLPipeline(**parts, **options)

@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..core.printing import printable
 from ..core.progress import Progress, Throttle, Update
 
 BAR = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}{postfix}]"
@@ -61,7 +62,3 @@ def describe(facts: dict[str, Any], indent: str = "") -> Iterator[str]:
             yield from describe(value, indent + "  ")
         elif value is not None:
             yield f"{indent}{printable(name)}: {printable(f'{value:.4g}' if isinstance(value, float) else str(value))}"
-
-
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

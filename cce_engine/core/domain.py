@@ -15,9 +15,7 @@ class Domain:
     style_scenes: Mapping[str, str]
     classifier: str  # a folder or a Hub id
     classifier_name: str
-    judges: Mapping[
-        str, str
-    ]  # by the concept's kind, or for an "unlabelled" one, where the classifier is not the judge
+    judges: Mapping[str, str]  # by the concept's kind, or for an "unlabelled" one; otherwise the classifier judges
     clip: str | None  # for the paper's two scores
 
 

@@ -12,15 +12,19 @@ import torch
 from torch import Tensor
 
 from ..backbones.process import Solver
+from ..core.concepts import Concept
 from ..core.progress import Update
 from ..runtime.batching import MicroBatcher
 from ..sampling.pipeline import Pipeline
 from .probe import Candidate, Probe, ProbeResult, Task
 
+PICTURES = 24  # that the quick protocol draws
+
 
 class ComparisonProbe(Probe):
     decides = False
     label: ClassVar[str]
+    tries: ClassVar[int] = 1  # for each picture, at most
 
     @abstractmethod
     def draw(self, task: Task, pipeline: Pipeline, prompts: Sequence[str], seeds: Sequence[int]) -> Tensor:
@@ -28,6 +32,10 @@ class ComparisonProbe(Probe):
 
     def run(self, task: Task) -> ProbeResult:
         return ProbeResult([Candidate(self.name, self.label, "weights", draw=partial(self._draw_batches, task))])
+
+    def expected_passes(self, pipeline: Pipeline, concept: Concept, budget: float) -> tuple[float, float]:
+        passes = PICTURES * (self.tries + 1) * pipeline.passes_a_picture  # on the base, the first try succeeds
+        return passes, passes
 
     def _draw_batches(
         self, task: Task, pipeline: Pipeline, prompts: Sequence[str], seeds: Sequence[int]

@@ -20,6 +20,7 @@ GAINS = (1.0, 1.02, 1.03, 1.04)  # of the added noise
 class NoiseProbe(ComparisonProbe):
     name = "noise"
     label = "the best of 24 pictures with added noise"
+    tries = len(ETAS) * len(GAINS)
 
     def draw(self, task: Task, pipeline: Pipeline, prompts: Sequence[str], seeds: Sequence[int]) -> Tensor:
         backbone, pictures, waiting = pipeline.backbone, dict[int, Tensor](), list(range(len(seeds)))

@@ -60,10 +60,8 @@ class Architecture:
 
     def unusual_settings(self) -> list[str]:
         usual = {name: known.default for name, known in signature(UNet2DConditionModel.__init__).parameters.items()}
-        usual["addition_embed_type"], config = (
-            "text_time" if self.text_encoder_2 else None,
-            self.skeleton("unet").config,
-        )
+        usual["addition_embed_type"] = "text_time" if self.text_encoder_2 else None
+        config = self.skeleton("unet").config
         checked = (name for name in usual if name != "self" and not FOLLOWED.fullmatch(name))
         unusual = [f"{name} = {config[name]}" for name in checked if (config[name] or None) != (usual[name] or None)]
         return unusual + sorted({*config["down_block_types"], *config["up_block_types"]} - BLOCKS)

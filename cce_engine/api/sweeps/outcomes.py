@@ -93,7 +93,7 @@ class Outcome:
     def _old_level(self, access: Access) -> Level:
         """From a report that has rates, but no levels."""
         rate = self.rate(OLD_ARMS.get(access))
-        if not rate:
+        if not rate or (access == "prompt" and self.access != "prompt"):
             return Level(access=access, who=WHO[access], outcome="not tried", arm=None)
         level = Level(access=access, who=WHO[access], outcome="unclear", arm=OLD_ARMS[access])
         if access == self.access or (self.access and rate["low"] > self.report["floor"]):
