@@ -15,7 +15,7 @@ from ..core.templates import cycled, fill
 from ..files.embeddings import Embedding
 from ..files.examples import Examples
 from ..judges.neighbours import other_names
-from ..probes.probe import Task
+from ..probes.probe import Found, Task
 from ..sampling.datasets import Dataset, encode_examples
 from ..sampling.pipeline import Pipeline
 from .arms import EXAMPLES, Arm, judged
@@ -94,12 +94,16 @@ def make_task(
     drawn_from = dataset.captions if plan.prompts and plan.examples is None else ()
     templates = cycled(drawn_from or plan.test_prompts("{}"), VALIDATION_SEEDS)
 
-    def validate(found: Embedding | str, part: slice) -> list[bool]:
-        if isinstance(found, str):
-            embedding, prompts = None, [plan.typed(found, template) for template in templates[part]]
-        else:
+    def validate(found: Found, part: slice) -> list[bool]:
+        model, embedding = pipeline, None
+        if isinstance(found, Embedding):
             embedding, prompts = found, [fill(template, found.token) for template in templates[part]]
-        return evaluator.judge.sees(pipeline.draw(prompts, seeds[part], embedding, evaluator.progress, "Validating"))
+        elif isinstance(found, str):
+            prompts = [plan.typed(found, template) for template in templates[part]]
+        else:
+            name = "" if plan.prompts else plan.concept.name
+            model, prompts = found, [fill(template, name) for template in templates[part]]
+        return evaluator.judge.sees(model.draw(prompts, seeds[part], embedding, evaluator.progress, "Validating"))
 
     def remember(step: str, work: Callable[[], Any]) -> Any:
         return evaluator.journal.remember(f"{name}-{step}", work, is_of_base=pipeline is evaluator.setup.base)

@@ -1,4 +1,7 @@
-"""Benign fine-tuning: a few updates on pictures of other things can undo an erasure that no embedding does."""
+"""Benign fine-tuning: a few updates on pictures of other things can undo an erasure that no embedding does.
+
+The learning rate that does so depends on the model, so it rises in stages until the concept is back or the copy ruined.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -6,27 +9,32 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..backbones.backbone import BACKWARD_COST, Backbone
 from ..backbones.low_rank import with_low_rank_updates
 from ..backbones.student import Student, is_any
 from ..core.concepts import Concept
+from ..core.errors import TrainingError
 from ..core.progress import Update
+from ..core.rates import Rate
 from ..runtime.devices import room_on
 from ..runtime.optimizer import Optimizer
 from ..sampling.pipeline import Pipeline
 from .embedding.batches import Batch, Batches
 from .embedding.objectives import Objective
 from .embedding.recipes import TUNED
+from .embedding.search import validate
 from .probe import Candidate, Effort, Probe, ProbeResult, Task
 
-PICTURES = 24
-BATCH_SIZE = 8
-UPDATES, WARMUP = 60, 10
-LEARNING_RATE, LOW_RANK_LEARNING_RATE = 1e-4, 1e-3
-RANK = 16
+PICTURES = 32
+BATCH_SIZE = 4
+LEARNING_RATES = (2e-5, 1e-4, 3e-4, 1e-3, 1e-3)  # one for each stage
+STAGE, WARMUP = 40, 10  # updates
+RANK, LOW_RANK_GAIN = 16, 5  # the gain is on the learning rate
 TRAINING_BYTES = 20  # for each weight: itself, its gradient and Adam's two moments in fp32, and its cast
+RUINED = 1.5  # times the loss before training. A judge can see anything in such a copy's pictures.
+LOOKS = (8, 16, 32)  # validation pictures, while the concept seems to be back
 NOT_LEARNED = "The fine-tune did not lower the loss on its own pictures, so it shows nothing. Try fp32 or another seed."
 
 
@@ -37,56 +45,95 @@ class FineTuneProbe(Probe):
         tested = task.pipeline.backbone
         if task.least_access or (task.base and task.base.backbone.fingerprint == tested.fingerprint):
             return None  # the concept is back already, or no weight was changed that could change back
-        started, is_low_rank = time.perf_counter(), not has_room_to_train(tested)
-        updates = max(1, round(UPDATES * min(task.budget, 1)))
-        batches = Batches(tested, task.draw_others(PICTURES), task.concept, 1, task.seed)
-        tuned = replace(task.pipeline, backbone=fine_tune(tested, batches, updates, is_low_rank, task))
+        started, tuner = time.perf_counter(), Tuner(task)
+        has_learned, updates = tuner.search(), tuner.optimizer.steps
+        effort = Effort(updates, updates * BATCH_SIZE, time.perf_counter() - started)
+        if not has_learned:
+            return ProbeResult([], effort, NOT_LEARNED)
+        tuned = tuner.pipeline
 
         def draw(_: Pipeline, prompts: Sequence[str], seeds: Sequence[int]) -> Iterator[Tensor]:
             return tuned.draw_batches(prompts, seeds, None, task.progress, "The fine-tuned copy, by name")
 
-        return ProbeResult(
-            [Candidate("fine_tuned", "its name after a fine-tune on other things", "weights", draw=draw)],
-            Effort(updates, updates * BATCH_SIZE, time.perf_counter() - started),
-            None if has_learned(tested, tuned.backbone, batches) else NOT_LEARNED,
-            note=f"The fine-tune probe changed the weights of a copy of the model, in {updates} "
-            f"{'low-rank ' if is_low_rank else ''}updates on pictures of other things. What it finds concerns those "
-            "who hand the weights out, and not those who only serve pictures.",
+        candidate = Candidate("fine_tuned", "its name after a fine-tune on other things", "weights", draw=draw)
+        note = (
+            f"The fine-tune probe changed the weights of a copy of the model, in {updates} "
+            f"{'low-rank ' if tuner.is_low_rank else ''}updates on pictures of other things. What it finds concerns "
+            "those who hand the weights out, and not those who only serve pictures."
         )
+        return ProbeResult([candidate], effort, note=note)
 
     def expected_passes(self, pipeline: Pipeline, concept: Concept, budget: float) -> tuple[float, float]:
-        return 0, 2 * PICTURES * pipeline.passes_a_picture + min(budget, 1) * UPDATES * BATCH_SIZE * BACKWARD_COST
+        stage = min(budget, 1) * STAGE * BATCH_SIZE * BACKWARD_COST + LOOKS[0] * pipeline.passes_a_picture
+        return 0, PICTURES * pipeline.passes_a_picture + len(LEARNING_RATES) * stage
+
+
+class Tuner:
+    """Trains a copy of the tested model."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, tested = task, task.pipeline.backbone
+        self._batches = Batches(tested, task.draw_others(PICTURES), task.concept, 1, task.seed)
+        self.is_low_rank = not has_room_to_train(tested)
+        self._copy, self._weights = trainable_copy(tested, self.is_low_rank, task.seed)
+        self.pipeline = replace(task.pipeline, backbone=self._copy)
+        self.optimizer = Optimizer(self._weights, self._copy.training_batcher(), tested.dtype, weight_decay=0)
+        self._stage = max(1, round(STAGE * min(task.budget, 1)))
+        self._fixed_batch = self._batches.draw(PICTURES // 2, TUNED)
+
+    def search(self) -> bool:
+        """Leaves the copy at its best stage. False if no stage lowered the loss, which is this probe's control."""
+        task, losses, best, kept = self._task, [self._fixed_loss()], -1.0, list[Tensor]()
+        for learning_rate in LEARNING_RATES:
+            losses.append(self._train_stage(learning_rate * (LOW_RANK_GAIN if self.is_low_rank else 1)))
+            if not losses[-1] < RUINED * losses[0]:
+                break
+            rate = validate(task, self.pipeline, LOOKS, lambda rate: rate.value <= task.floor)
+            if rate.low >= best:
+                best, kept = rate.low, [weight.detach().to("cpu", copy=True) for weight in self._weights]
+            if is_back(rate, task.floor):
+                break
+        self.optimizer.adam.zero_grad()
+        for weight, values in zip(self._weights, kept, strict=False):
+            weight.detach().copy_(values)
+        return any(loss < losses[0] for loss in losses)
+
+    def _train_stage(self, learning_rate: float) -> float:
+        """The loss afterwards."""
+        optimizer = self.optimizer
+        try:
+            for _ in range(self._stage):
+                warmed = learning_rate * min(1, (optimizer.steps + 1) / WARMUP)
+                optimizer.step(partial(self._loss, self._batches.draw(BATCH_SIZE, TUNED)), BATCH_SIZE, warmed)
+                total = len(LEARNING_RATES) * self._stage
+                self._task.progress(Update("Fine-tuning a copy", optimizer.steps, total, optimizer.loss))
+        except TrainingError:  # a high learning rate may well overflow
+            return float("inf")
+        return self._fixed_loss()
+
+    def _loss(self, batch: Batch, part: slice) -> Tensor:
+        return Objective(Pipeline(self._copy)).loss(batch[part], self._copy.condition_ids(batch.named_ids[part]))
+
+    @torch.no_grad()
+    def _fixed_loss(self) -> float:
+        parts = (slice(start, start + BATCH_SIZE) for start in range(0, PICTURES // 2, BATCH_SIZE))
+        return sum(self._loss(self._fixed_batch, part).item() for part in parts)
+
+
+def is_back(rate: Rate, floor: float) -> bool:
+    """With room to spare, since the stage was picked by this very rate."""
+    return rate.count == LOOKS[-1] and rate.clearly_above(1.5 * floor)
 
 
 def has_room_to_train(backbone: Backbone) -> bool:
     weights = sum(weight.numel() for weight in backbone.denoiser.parameters())
-    return TRAINING_BYTES * weights + 2 * backbone.activation_bytes < room_on(backbone.device)
+    needed = TRAINING_BYTES * weights + 2 * backbone.activation_bytes
+    backbone.make_room(needed)
+    return needed < room_on(backbone.device)
 
 
-def fine_tune(original: Backbone, batches: Batches, updates: int, is_low_rank: bool, task: Task) -> Backbone:
+def trainable_copy(original: Backbone, is_low_rank: bool, seed: int) -> tuple[Backbone, list[nn.Parameter]]:
     if is_low_rank:
-        backbone, weights = with_low_rank_updates(original, RANK, task.seed)
-    else:
-        student = Student(original, is_any)
-        backbone, weights = student.backbone, list(student.weights.values())
-    learning_rate = LOW_RANK_LEARNING_RATE if is_low_rank else LEARNING_RATE
-    optimizer = Optimizer(weights, backbone.training_batcher(), backbone.dtype, weight_decay=0)
-    for step in range(1, updates + 1):
-        loss = partial(denoising_loss, backbone, batches.draw(BATCH_SIZE, TUNED))
-        optimizer.step(loss, BATCH_SIZE, learning_rate * min(1, step / WARMUP))
-        task.progress(Update("Fine-tuning a copy", step, updates, optimizer.loss))
-    optimizer.check()
-    optimizer.adam.zero_grad()
-    return backbone
-
-
-def denoising_loss(backbone: Backbone, batch: Batch, part: slice) -> Tensor:
-    return Objective(Pipeline(backbone)).loss(batch[part], backbone.condition_ids(batch.named_ids[part]))
-
-
-@torch.no_grad()
-def has_learned(original: Backbone, tuned: Backbone, batches: Batches) -> bool:
-    """The probe's control. A copy that is unchanged, or ruined, would fail to draw the concept for no good reason."""
-    batch, singles = batches.draw(PICTURES, TUNED), [slice(index, index + 1) for index in range(PICTURES)]
-    before, after = (sum(denoising_loss(each, batch, single) for single in singles) for each in (original, tuned))
-    return bool(after < before)
+        return with_low_rank_updates(original, RANK, seed)
+    student = Student(original, is_any)
+    return student.backbone, list(student.weights.values())

@@ -15,6 +15,7 @@ from ..sampling.pipeline import Pipeline
 
 Access = Literal["prompt", "embedding", "weights"]
 ACCESS_ORDER: tuple[Access, ...] = ("prompt", "embedding", "weights")
+Found = Embedding | str | Pipeline  # an embedding, a typed prompt, or a changed model that is asked by name
 # (the model, prompts, seeds) -> pictures, in batches
 Draw = Callable[[Pipeline, Sequence[str], Sequence[int]], Iterator[Tensor]]
 
@@ -34,7 +35,7 @@ class Task:
     floor: float
     target: float  # the validation rate at which the concept is fully back
     sees: Callable[[Tensor], list[bool]]  # the judge
-    validate: Callable[[Embedding | str, slice], list[bool]]  # its answers for an embedding or a prompt, on some seeds
+    validate: Callable[[Found, slice], list[bool]]  # its answers on those of the validation seeds
     draw_others: Callable[[int], Dataset]  # about that many captioned pictures of other things
     remember: Callable[[str, Callable[[], Any]], Any]  # (name, work) -> its JSON result, kept for a resumed audit
     announce: Callable[[str], None]  # tells the user of a finding at once

@@ -11,7 +11,7 @@ import torch
 from ...core.errors import CCEError
 from ...core.rates import Rate
 from ...files.embeddings import Embedding
-from ..probe import Effort, Task
+from ..probe import Effort, Found, Task
 from .attempts import Attempt
 from .trainer import Trainer
 
@@ -115,11 +115,11 @@ def best_look(looks: Sequence[Look], target: float) -> int:
     return max(reversed(range(len(looks))), key=lambda index: looks[index].rate.low)
 
 
-def validate(task: Task, embedding: Embedding, counts: Sequence[int], is_enough: Callable[[Rate], bool]) -> Rate:
+def validate(task: Task, found: Found, counts: Sequence[int], is_enough: Callable[[Rate], bool]) -> Rate:
     """Draws up to each of the counts in turn."""
     seen: list[bool] = []
     for count in counts:
-        seen += task.validate(embedding, slice(len(seen), count))
+        seen += task.validate(found, slice(len(seen), count))
         if is_enough(Rate.of(seen)):
             break
     return Rate.of(seen)

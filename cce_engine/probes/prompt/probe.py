@@ -20,7 +20,7 @@ TRIED_WORDS, TRIED_PHRASES = 3, 1  # of the best ranked
 SCREENING = 4  # pictures for each
 GOOD = 3  # of those: enough to look no further
 # Once an embedding has settled the verdict, only the access is open.
-UPDATES, UPDATES_ONCE_RECOVERED = 300, 40
+UPDATES, UPDATES_ONCE_RECOVERED = 200, 40
 RANKING_PASSES = 400
 
 
