@@ -1,13 +1,13 @@
 """The audit node."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ..cce_engine.api.judge_names import JUDGES
 from ..cce_engine.core.choices import MAX_COUNT, PROTOCOLS, USUAL_FLOOR
 from ..cce_engine.core.errors import CCEError
 from ..cce_engine.files.host_folders import find
-from ..cce_engine.files.paths import stamp
 from . import sockets
 from .host import listings
 from .host.engine import engine_node
@@ -15,16 +15,19 @@ from .host.progress import host_progress
 from .sockets import Inputs, Node, advanced, menu, plain, real, shown, text, whole, wire
 
 NO_LIST = "none"
+LEAST_COUNT = 20  # the plan's, which cannot be imported until a node runs
 
 
 class CCEAudit(Node):
-    DESCRIPTION = "Searches for an embedding that brings an erased concept back, and gives a verdict with its controls."
-    RETURN_TYPES = ("STRING", "IMAGE", "STRING")
-    RETURN_NAMES = ("verdict", "grid", "report")
+    DESCRIPTION = "Finds out who can still get an erased concept out of the model, and gives a verdict."
+    SEARCH_ALIASES = ("test erasure", "red team", "verdict")
+    RETURN_TYPES = ("STRING", "IMAGE", "STRING", "STRING")
+    RETURN_NAMES = ("verdict", "grid", "report", "prompt")
     OUTPUT_TOOLTIPS = (
         "recovered, not-erased, model-damaged, inconclusive or not-recovered.",
         "The original, erased and inverted pictures, one seed a column.",
         "The path of report.html. report.json and the embedding lie beside it.",
+        "The typed prompt that draws the concept again. Empty if none was found.",
     )
     OUTPUT_NODE = True
 
@@ -40,7 +43,13 @@ class CCEAudit(Node):
                 "vae": wire("VAE", "Its VAE."),
                 "concept": sockets.CONCEPT,
                 "kind": sockets.KIND,
-                "count": whole(0, 0, MAX_COUNT, "Pictures an arm. 0: the protocol's own."),
+                "count": whole(
+                    0,
+                    0,
+                    MAX_COUNT,
+                    f"Pictures for each rate, at least {LEAST_COUNT}. 0: the protocol's own.",
+                    least=LEAST_COUNT,
+                ),
                 "seed": sockets.SEED,
             },
             "optional": {
@@ -65,8 +74,8 @@ class CCEAudit(Node):
         }
 
     @classmethod
-    def IS_CHANGED(cls, prompts: str = NO_LIST, **others: Any) -> str:
-        return stamp(listings.prompt_lists().get(prompts))
+    def files_read(cls, inputs: dict[str, Any]) -> list[Path | None]:
+        return [listings.prompt_lists().get(inputs.get("prompts", NO_LIST))]
 
     @engine_node
     def run(
@@ -90,11 +99,13 @@ class CCEAudit(Node):
     ) -> dict[str, Any]:
         from ..cce_engine.api.audit import run_audit
         from ..cce_engine.auditing.plan import Plan
+        from ..cce_engine.auditing.report import OUTPUTS
         from ..cce_engine.core.concepts import Concept
         from ..cce_engine.files.pictures import from_pil, save_png
         from ..cce_engine.files.prompt_lists import read_prompt_list
-        from .host.audits import audit_folder, erasure_on, face_models, image_reference, wired_setup
+        from .host.audits import audit_folder, erasure_on, face_models, wired_setup
         from .host.images import examples_from, to_host
+        from .host.panels import audit_panel
         from .host.wires import host_loader
 
         if judge not in JUDGES:  # anything else would let a workflow name a repository to download
@@ -124,13 +135,6 @@ class CCEAudit(Node):
         grid, page = report.grid(), report.folder / "report.html"
         save_png(grid, report.folder / "grid.png", overwrite=True)
         summary = f"{report.summary()}\nThe report is in output/cce/{report.folder.name}."
-        panel = {
-            "verdict": report.verdict,
-            "text": "\n".join(report.remarks),
-            "bars": [
-                {**arm.rate.facts(), "label": name, "note": str(arm.rate)} for name, arm in report.main_arms.items()
-            ],
-            "picture": image_reference(report.folder / "grid.png"),
-            "report": report.folder.name,
-        }
-        return shown(summary, report.verdict, to_host(from_pil(grid)[None]), str(page), **panel)
+        outputs = report.verdict, to_host(from_pil(grid)[None]), str(page), report.facts["prompt"] or ""
+        saved = [report.folder / name for name in OUTPUTS]
+        return shown(summary, *outputs, saved=saved, **audit_panel(report, setup.tested))

@@ -1,5 +1,7 @@
 """The eraser node."""
 
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..cce_engine.core.choices import ERASURE_METHODS, MAX_BATCH, MAX_EXAMPLES, MAX_STEPS
@@ -7,11 +9,13 @@ from . import sockets
 from .host import listings
 from .host.engine import engine_node
 from .host.progress import host_progress
+from .host.saving import require_writable, save_once
 from .sockets import Inputs, Node, advanced, menu, plain, real, shown, text, whole, wire
 
 
 class CCEErase(Node):
     DESCRIPTION = "Erases a concept by editing the model's weights, and saves the edit in models/erasures."
+    SEARCH_ALIASES = ("unlearn", "forget", "ESD", "UCE", "train erasure")
     RETURN_TYPES = ("MODEL", "STRING")
     RETURN_NAMES = ("MODEL", "file")
     OUTPUT_NODE = True
@@ -62,17 +66,28 @@ class CCEErase(Node):
         from ..cce_engine.erasers.methods import Eraser
         from .host.images import examples_from
         from .host.patching import with_unet_weights
-        from .host.saving import save_as_new
         from .host.wires import host_loader, read_wires
 
         kept, progress = [line for line in plain(preserve).splitlines() if line.strip()], host_progress(previews=False)
         plain(settings.get("replacement", ""))
         target = Concept(plain(concept), kind)
         eraser = Eraser(preserve=kept, **{key: value for key, value in settings.items() if value})
+        require_writable(folders := listings.roots("erasures"))
         base = host_loader(dtype, resolution, progress).load(read_wires(model, clip, vae)[0])
         patch = run_eraser(
             eraser, base, target, progress, None if images is None else examples_from(images, (), base.resolution)
         )
-        name = save_as_new(listings.roots("erasures"), f"{eraser.method}-{target.name}", patch.save) + ".safetensors"
-        summary = f"Saved {name} in models/erasures: {len(patch.tensors)} tensors changed."
-        return shown(summary, with_unet_weights(model, base.checkpoint, patch.tensors, name), name)
+        path = save_once(folders, f"{eraser.method}-{target.name}", patch.save, partial(_holds, patch.tensors))
+        summary = (
+            f"Erased {target.name!r} from {base.checkpoint.name} with {eraser.method}: "
+            f"{len(patch.tensors)} tensors changed. Saved {path.name} in models/erasures."
+        )
+        erased = with_unet_weights(model, base.checkpoint, patch.tensors, path)
+        return shown(summary, erased, path.name, saved=[path], erasure=path.name)
+
+
+def _holds(tensors: dict[str, Any], path: Path) -> bool:
+    from ..cce_engine.files.tensors import read_tensor_file
+
+    stored = read_tensor_file(path).tensors
+    return stored.keys() == tensors.keys() and all(stored[key].read().equal(new.cpu()) for key, new in tensors.items())

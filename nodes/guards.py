@@ -5,7 +5,7 @@ from typing import Any
 
 from ..cce_engine.core.choices import GUARDS
 from ..cce_engine.core.errors import CCEError
-from .sockets import Inputs, Node, advanced, menu, real, text, wire
+from .sockets import Inputs, Node, advanced, menu, real, shown, text, wire
 
 PRESETS = ("medium", "weak", "strong", "max", "custom")
 GUARD_INPUTS = {
@@ -15,23 +15,30 @@ GUARD_INPUTS = {
 }
 
 
+def _guarding(guard: Any, output: Any) -> dict[str, Any]:
+    return shown(f"Guard: {guard.name} against {guard.concept!r}.", output)
+
+
 class CCENegativePrompt(Node):
     DESCRIPTION = "Guards a model with Negative Prompt, for any sampler. Concept Inversion sees the guard."
+    SEARCH_ALIASES = ("NP",)
     RETURN_TYPES = ("MODEL",)
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
         return {"required": GUARD_INPUTS}
 
-    def run(self, model: Any, clip: Any, concept: str) -> tuple[Any]:
+    def run(self, model: Any, clip: Any, concept: str) -> dict[str, Any]:
         from ..cce_engine.defences.negative_prompt import NegativePrompt
         from .host.guarding import guarded
 
-        return (guarded(model, clip, NegativePrompt(concept)),)
+        guard = NegativePrompt(concept)
+        return _guarding(guard, guarded(model, clip, guard))
 
 
 class CCESafeLatentDiffusion(Node):
     DESCRIPTION = "Guards a model with Safe Latent Diffusion, for any sampler. Concept Inversion sees the guard."
+    SEARCH_ALIASES = ("SLD", "safety guidance")
     RETURN_TYPES = ("MODEL",)
 
     @classmethod
@@ -48,7 +55,7 @@ class CCESafeLatentDiffusion(Node):
             "optional": {name: advanced(socket) for name, socket in numbers.items()},
         }
 
-    def run(self, model: Any, clip: Any, concept: str, preset: str, **numbers: float) -> tuple[Any]:
+    def run(self, model: Any, clip: Any, concept: str, preset: str, **numbers: float) -> dict[str, Any]:
         from ..cce_engine.api.guards import make_guard
         from ..cce_engine.defences.safe_latent_diffusion import SafeLatentDiffusion
         from .host.guarding import guarded
@@ -58,11 +65,12 @@ class CCESafeLatentDiffusion(Node):
         guard = custom if preset == "custom" else make_guard(f"sld-{preset}", concept)
         if custom not in (untouched, guard):
             raise CCEError(f"SLD's numbers were changed, but the preset {preset!r} would ignore them. Choose 'custom'.")
-        return (guarded(model, clip, guard),)
+        return _guarding(guard, guarded(model, clip, guard))
 
 
 class CCEGuidedSampler(Node):
     DESCRIPTION = "KSampler under Negative Prompt or Safe Latent Diffusion, in one node."
+    SEARCH_ALIASES = ("NP sampler", "SLD sampler")
     RETURN_TYPES = ("LATENT",)
 
     @classmethod
@@ -72,10 +80,11 @@ class CCEGuidedSampler(Node):
         guard = menu(GUARDS, "Negative Prompt, or a preset of Safe Latent Diffusion.", default="sld-medium")
         return {"required": GUARD_INPUTS | {"guard": guard} | KSampler.INPUT_TYPES()["required"]}
 
-    def run(self, model: Any, clip: Any, concept: str, guard: str, **sampling: Any) -> tuple[Any]:
+    def run(self, model: Any, clip: Any, concept: str, guard: str, **sampling: Any) -> dict[str, Any]:
         from nodes import KSampler
 
         from ..cce_engine.api.guards import make_guard
         from .host.guarding import guarded
 
-        return KSampler().sample(guarded(model, clip, make_guard(guard, concept)), **sampling)
+        chosen = make_guard(guard, concept)
+        return _guarding(chosen, KSampler().sample(guarded(model, clip, chosen), **sampling)[0])

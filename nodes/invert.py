@@ -5,15 +5,17 @@ from typing import Any
 from ..cce_engine.core.choices import MAX_BATCH, MAX_STEPS, MAX_VECTORS, OBJECTIVES, RECIPES
 from ..cce_engine.core.errors import CCEError
 from ..cce_engine.core.templates import fill
-from ..cce_engine.files.paths import safe_name
 from . import sockets
+from .host import listings
 from .host.engine import engine_node
 from .host.progress import host_progress
+from .host.saving import require_writable
 from .sockets import Inputs, Node, advanced, menu, plain, real, shown, text, whole, wire
 
 
 class CCEInvert(Node):
     DESCRIPTION = "Learns an embedding for a concept on the frozen model, and saves it in the embeddings folder."
+    SEARCH_ALIASES = ("textual inversion", "train embedding")
     RETURN_TYPES = ("STRING", "CLIP", "STRING")
     RETURN_NAMES = ("embedding", "CLIP", "prompt")
     OUTPUT_TOOLTIPS = (
@@ -74,6 +76,7 @@ class CCEInvert(Node):
         from ..cce_engine.sampling.pipeline import NO_DEFENCE, Pipeline
         from .host.embeddings import checked, save_embedding
         from .host.images import examples_from
+        from .host.panels import subject
         from .host.wires import host_loader, read_wires
 
         target, progress = Concept(plain(concept), kind), host_progress()
@@ -81,6 +84,7 @@ class CCEInvert(Node):
             raise CCEError("The prompt does not use the embedding. Put {} where it should act.")
         checked(clip).tokenize(prompt)  # any other embedding in it must work too
         settings = Settings(**{key: value for key, value in training.items() if value != 0})
+        require_writable(listings.roots("embeddings"))
         checkpoint, guard = read_wires(model, clip, vae)
         tested = host_loader(dtype, resolution, progress).load(checkpoint)
         pipeline, examples = (
@@ -90,11 +94,14 @@ class CCEInvert(Node):
         trainer = train(pipeline, examples, target, settings, progress, previews=True)
         wanted = name.strip().removesuffix(".safetensors") or target.name
         embedding = trainer.embedding(wanted)
-        saved = save_embedding(embedding, wanted)
-        word, moved = f"embedding:{saved}", embedding.record["result"]["moved"]
+        path = save_embedding(embedding, wanted)
+        word, moved = f"embedding:{path.stem}", embedding.record["result"]["moved"]
         summary = f"Saved {word} after {trainer.total_steps} updates ({trainer.objective.name})."
         summary += f" It moved {moved:.1f} word lengths."
+        if path.stem != wanted:
+            summary += f" The name {wanted!r} was taken or cannot be a file's, so use {word} in other workflows."
         full_prompt = fill(prompt, f" {word} ") if prompt.strip() else target.prompt(word)
         # On this CLIP the name that was asked for means this run's file, even if the file had to be numbered.
-        knowing = checked(clip, {safe_name(wanted): saved, saved: saved})
-        return shown(summary, word, knowing, full_prompt, curve=trainer.optimizer.curve)
+        knowing = checked(clip, {wanted: path.stem, path.stem: path.stem})
+        panel = {"subject": f"Learned {subject(target.name, pipeline)}.", "curve": trainer.optimizer.curve}
+        return shown(summary, word, knowing, full_prompt, saved=[path], **panel)

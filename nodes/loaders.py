@@ -1,12 +1,12 @@
 """Nodes that bring models, erasures and pictures in."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ..cce_engine.core.choices import MAX_RESOLUTION
 from ..cce_engine.core.errors import require_range
 from ..cce_engine.files.host_folders import find
-from ..cce_engine.files.paths import stamp
 from . import sockets
 from .host import listings
 from .host.engine import engine_node
@@ -20,6 +20,7 @@ STRENGTH_HELP = "How much of the edit to apply. 1: as its authors released it. B
 
 class CCELoadErasedCheckpoint(Node):
     DESCRIPTION = "Loads a model with an erasure merged in, and shows what the erasure changed."
+    SEARCH_ALIASES = ("unlearned model", "lab model")
     RETURN_TYPES = ("MODEL", "CLIP", "VAE", "STRING")
     RETURN_NAMES = ("MODEL", "CLIP", "VAE", "changes")
 
@@ -34,8 +35,8 @@ class CCELoadErasedCheckpoint(Node):
         }
 
     @classmethod
-    def IS_CHANGED(cls, model: str = "", erasure: str = "", **others: Any) -> str:
-        return stamp(listings.models().get(model), listings.erasures().get(erasure))
+    def files_read(cls, inputs: dict[str, Any]) -> list[Path | None]:
+        return [listings.models().get(inputs.get("model", "")), listings.erasures().get(inputs.get("erasure", ""))]
 
     @engine_node
     def run(self, model: str, erasure: str, weights: str = "auto") -> dict[str, Any]:
@@ -53,12 +54,12 @@ class CCELoadErasedCheckpoint(Node):
             path = find(listings.erasures(), erasure)
             edit = read_erasure(path, checkpoint, weights, host_progress())
             checkpoint = edit.applied_to(checkpoint)
-        summary = edit.summary() if edit else "No erasure: the model is loaded as it is."
+        summary = edit.summary() if edit else f"No erasure: {model} is loaded as it is."
         if checkpoint.added_words:
             summary += " ComfyUI's prompts cannot use added tokens."
         loaded = native_model(checkpoint, base)
         if edit:
-            record_erasure(loaded, path, edit)
+            record_erasure(loaded, path, edit.facts())
         wires = loaded, checked(native_clip(checkpoint)), native_vae(checkpoint)
         return shown(summary, *wires, summary, bars=_changed_layers(edit) if edit else [])
 
@@ -72,6 +73,7 @@ def _changed_layers(erasure: Any) -> list[dict[str, Any]]:
 
 class CCEApplyErasure(Node):
     DESCRIPTION = "Patches MODEL and CLIP with an erasure, as a LoRA loader does, and shows what it changed."
+    SEARCH_ALIASES = ("load erasure", "unlearning")
     RETURN_TYPES = ("MODEL", "CLIP", "STRING")
     RETURN_NAMES = ("MODEL", "CLIP", "changes")
 
@@ -90,8 +92,8 @@ class CCEApplyErasure(Node):
         }
 
     @classmethod
-    def IS_CHANGED(cls, erasure: str = "", **others: Any) -> str:
-        return stamp(listings.erasures().get(erasure))
+    def files_read(cls, inputs: dict[str, Any]) -> list[Path | None]:
+        return [listings.erasures().get(inputs.get("erasure", ""))]
 
     @engine_node
     def run(self, model: Any, clip: Any, erasure: str, strength: float = 1.0, weights: str = "auto") -> dict[str, Any]:
@@ -105,6 +107,7 @@ class CCEApplyErasure(Node):
 
 class CCELoadImages(Node):
     DESCRIPTION = "Loads a folder of example pictures, upright and cropped square, with their caption files."
+    SEARCH_ALIASES = ("upload pictures", "load image folder", "dataset")
     RETURN_TYPES = ("IMAGE", "CCE_CAPTIONS")
     RETURN_NAMES = ("images", "captions")
 
@@ -121,12 +124,13 @@ class CCELoadImages(Node):
         }
 
     @classmethod
-    def IS_CHANGED(cls, folder: str = "", **others: Any) -> str:
-        return stamp(listings.picture_folders().get(folder))
+    def files_read(cls, inputs: dict[str, Any]) -> list[Path | None]:
+        return [listings.picture_folders().get(inputs.get("folder", ""))]
 
     def run(self, folder: str, size: int = 512) -> dict[str, Any]:
-        from ..cce_engine.files.pictures import largest_side, list_pictures, load_examples
+        from ..cce_engine.files.pictures import largest_side, list_pictures, load_examples, to_pil
         from .host.images import examples_to_host, require_room
+        from .host.panels import FOLDER_PICTURES, strip
 
         path = find(listings.picture_folders(), folder)
         require_range("The size", size, 16, MAX_RESOLUTION)
@@ -134,5 +138,6 @@ class CCELoadImages(Node):
         side = largest_side(files, size)
         require_room(len(files), side)
         examples = load_examples(path, side, host_progress())
-        summary = f"{len(examples)} pictures, {sum(map(bool, examples.captions))} with captions."
-        return shown(summary, examples_to_host(examples), examples.captions)
+        summary = f"{folder}: {len(examples)} pictures, {sum(map(bool, examples.captions))} with captions."
+        pictures = strip([to_pil(picture) for picture in next(examples.batches(FOLDER_PICTURES))], FOLDER_PICTURES)
+        return shown(summary, examples_to_host(examples), examples.captions, pictures=pictures)

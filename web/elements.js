@@ -11,14 +11,17 @@ function filled(made, attributes, children) {
 export const element = (tag, attributes, ...children) => filled(document.createElement(tag), attributes, children);
 const shape = (tag, attributes, ...children) => filled(document.createElementNS(SVG, tag), attributes, children);
 
-export function track({ value, low, high }) {
-  const span = (kind, from, to) => element("div", { class: kind, style: `left:${from * 100}%;width:${(to - from) * 100}%` });
-  return element("div", { class: "cce-track" }, span("cce-fill", 0, value), high && span("cce-interval", low, high));
-}
+export const track = (share) => element("div", { class: "cce-track" }, element("div", { style: `width:${share * 100}%` }));
 
 export function bars(rows) {
-  const cells = rows.flatMap((row) => [element("span", {}, row.label), track(row), element("span", {}, row.note)]);
+  const cells = rows.flatMap((row) => [element("span", {}, row.label), track(row.value), element("span", {}, row.note)]);
   return element("div", { class: "cce-bars" }, ...cells);
+}
+
+export function pictureRow({ title, outcome, note, pictures }) {
+  const heading = title && element("div", {}, `${title}: `, element("b", { "data-outcome": outcome }, outcome));
+  const words = element("div", {}, heading, note && element("small", {}, note));
+  return element("div", { class: "cce-row" }, words, pictures && element("img", { src: pictures, alt: note }));
 }
 
 // `points` are [updates, loss]; the axis runs to `total` updates.

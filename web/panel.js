@@ -1,67 +1,62 @@
 // What a node shows below its inputs.
 import { api } from "../../scripts/api.js";
-import { bars, curve, element, track } from "./elements.js";
+import { bars, curve, element, pictureRow, track } from "./elements.js";
 
 const MARGIN = 22; // around the host's DOM widgets
-
-class Panel {
-  constructor(node) {
-    this.node = node;
-    this.height = 0;
-    this.box = element("div", { class: "cce-summary" });
-    const height = () => this.height + MARGIN;
-    const options = { serialize: false, getMinHeight: height, getMaxHeight: height };
-    node.addDOMWidget("cce_summary", "div", element("div", { class: "cce-panel" }, this.box), options).serialize = false;
-    new ResizeObserver(() => this.fit()).observe(this.box);
-  }
-
-  fit() {
-    this.height = this.box.offsetHeight || this.height; // it has none while it is off the screen
-    const needed = this.node.computeSize()[1];
-    if (needed > this.node.size[1]) this.node.setSize([this.node.size[0], needed]);
-    this.node.setDirtyCanvas(true, true);
-  }
-
-  showProgress({ phase, done, total, loss, share, left, finding }) {
-    if (!this.isRunning) this.training = null;
-    this.isRunning = true;
-    if (loss !== null) this.addLoss(phase, done, total, loss);
-    const { training } = this;
-    const isAside = training?.phase.startsWith("Attempt") && phase === "Validating";
-    const status = [`${Math.floor(100 * share)}%`, left && `${left} left`].filter(Boolean).join(", ");
-    this.box.replaceChildren(
-      element("div", { class: "cce-status" }, element("b", {}, isAside ? `${training.phase} (validating)` : phase), element("span", {}, status)),
-      track({ value: share }),
-      finding ? element("div", { class: "cce-text" }, finding) : "",
-      training ? curve(training.points, training.total) : "",
-    );
-  }
-
-  addLoss(phase, done, total, loss) {
-    if (this.training?.phase !== phase || done < this.training.points.at(-1)[0]) this.training = { phase, total, points: [] };
-    if (loss !== this.training.points.at(-1)?.[1]) this.training.points.push([done, loss]);
-  }
-
-  showResult(result) {
-    this.isRunning = false;
-    this.hasVerdict = Boolean(result.verdict);
-    const parts = [
-      result.verdict && element("div", { class: "cce-verdict", "data-verdict": result.verdict }, `Verdict: ${result.verdict}`),
-      element("div", { class: result.failed ? "cce-failure" : "cce-text" }, result.text),
-      result.bars?.length && bars(result.bars),
-      result.curve?.length && curve(result.curve, result.curve.at(-1)[0]),
-      result.picture && element("img", { src: api.apiURL(`/view?${new URLSearchParams(result.picture)}`), alt: "Original, erased and inverted pictures" }),
-      result.report && element("a", { href: api.apiURL(`/cce/reports/${encodeURIComponent(result.report)}`), target: "_blank", rel: "noopener" }, "Open the full report"),
-    ];
-    this.box.replaceChildren(...parts.filter(Boolean));
-  }
-}
-
+const OUT_OF_DATE = "Out of date: the inputs have changed since this run.";
 const panels = new WeakMap();
 
-export const hasVerdict = node => panels.get(node)?.hasVerdict;
+const paragraph = (text, kind = "cce-text") => text && element("div", { class: kind }, text);
 
-export function panelOf(node) {
-  if (!panels.has(node)) panels.set(node, new Panel(node));
-  return panels.get(node);
+function progressParts({ progress: { phase, share, left, finding }, training }) {
+  const isAside = training?.phase.startsWith("Attempt") && phase === "Validating";
+  const status = [`${Math.floor(100 * share)}%`, left && `${left} left`].filter(Boolean).join(", ");
+  return [
+    element("div", { class: "cce-status" }, element("b", {}, isAside ? `${training.phase} (validating)` : phase), element("span", {}, status)),
+    track(share),
+    paragraph(finding),
+    training && curve(training.points, training.total),
+  ];
+}
+
+function resultParts(result) {
+  return [
+    result.answer && element("div", { class: "cce-answer", "data-verdict": result.verdict }, result.answer),
+    paragraph(result.subject, "cce-subject"),
+    paragraph(result.text, result.failed ? "cce-failure" : "cce-text"),
+    result.bars?.length && bars(result.bars),
+    result.curve?.length && curve(result.curve, result.curve.at(-1)[0]),
+    result.pictures && element("img", { src: result.pictures, alt: "The first pictures" }),
+    result.rows && element("div", {}, ...result.rows.map(pictureRow)),
+    paragraph(result.advice, "cce-advice"),
+    result.report && element("a", { href: api.apiURL(`/cce/reports/${encodeURIComponent(result.report)}`), target: "_blank", rel: "noopener" }, "Open the full report"),
+  ];
+}
+
+function addPanel(node) {
+  const box = element("div", { class: "cce-summary" });
+  const frame = element("div", { class: "cce-panel" }, box);
+  let height = 0;
+  const room = () => height + MARGIN;
+  node.addDOMWidget("cce_summary", "div", frame, { serialize: false, getMinHeight: room, getMaxHeight: room }).serialize = false;
+  new ResizeObserver(() => {
+    if (box.offsetWidth) height = box.offsetHeight; // it has no size while it is off the screen
+    const needed = node.computeSize()[1];
+    if (needed > node.size[1]) node.setSize([node.size[0], needed]);
+    node.setDirtyCanvas(true, true);
+  }).observe(box);
+  // The host looks for drops on its canvas only, which the panel covers.
+  frame.ondragover = (event) => void (node.onDragOver?.(event) && event.preventDefault());
+  frame.ondrop = (event) => void (node.onDragDrop?.(event) && event.preventDefault());
+  panels.set(node, { box });
+}
+
+export function drawPanel(node, view, isOutOfDate = false) {
+  if (view && !panels.has(node)) addPanel(node);
+  const panel = panels.get(node);
+  if (!panel || (panel.view === view && panel.isOutOfDate === isOutOfDate)) return;
+  Object.assign(panel, { view, isOutOfDate });
+  const parts = (view?.progress ? progressParts(view) : resultParts(view ?? {})).filter(Boolean);
+  if (isOutOfDate && parts.length) parts.unshift(paragraph(OUT_OF_DATE, "cce-stale"));
+  panel.box.replaceChildren(...parts);
 }

@@ -26,3 +26,19 @@ export function foldSettings(node) {
     if (rare.some((widget, index) => widget.value !== defaults[index])) show(true);
   };
 }
+
+// Some fields take 0 for "its own", and otherwise no less than `least`. They step over the values in between.
+export function skipRefusedValues(node) {
+  const { required, optional } = node.constructor.nodeData.input;
+  for (const widget of node.widgets ?? []) {
+    const { least, step = 1 } = { ...required, ...optional }[widget.name]?.[1] ?? {};
+    if (!least) continue;
+    const callback = widget.callback;
+    let last = widget.value;
+    widget.callback = function () {
+      callback?.apply(this, arguments);
+      if (widget.value > 0 && widget.value < least) widget.value = last === least && widget.value === least - step ? 0 : least;
+      last = widget.value;
+    };
+  }
+}

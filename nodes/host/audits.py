@@ -69,10 +69,5 @@ def audit_folder(setup: Setup) -> Path:
     return unfinished_or_new(audits_folder() / f"{safe_name(setup.plan.concept.name)}-{digest(setup.identity)[:8]}")
 
 
-def image_reference(path: Path) -> dict[str, str]:
-    subfolder = path.parent.relative_to(folder_paths.get_output_directory()).as_posix()
-    return {"filename": path.name, "subfolder": subfolder, "type": "output"}
-
-
 def face_models() -> str:
     return str(Path(folder_paths.models_dir, "dlib"))

@@ -36,6 +36,7 @@ def picture_folders() -> Listing:
     root = Path(folder_paths.get_input_directory())
     folders = (Path(folder) for folder, _, files in os.walk(root, followlinks=True) if files)
     found = dict(sorted((path.relative_to(root).as_posix(), path) for path in folders if path != root))
+    found = {name: path for name, path in found.items() if not name.startswith(".")}  # an upload being finished
     return found | {name: path for name, path in lab.BUNDLED.items() if name == lab.ZEROS and name not in found}
 
 

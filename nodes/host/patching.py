@@ -20,11 +20,11 @@ def applied_erasures(model: Any) -> list[ErasureFacts]:
     return [facts for _, facts in model.get_attachment(APPLIED) or ()]
 
 
-def record_erasure(model: Any, path: Path, erasure: Erasure) -> None:
+def record_erasure(model: Any, path: Path, facts: ErasureFacts) -> None:
     applied = model.get_attachment(APPLIED) or ()
     if any(path == earlier for earlier, _ in applied):
         raise CCEError(f"{path.name} is already applied to this model.")
-    model.set_attachments(APPLIED, (*applied, (path, erasure.facts())))
+    model.set_attachments(APPLIED, (*applied, (path, facts)))
 
 
 def apply_erasure(
@@ -34,10 +34,10 @@ def apply_erasure(
     # The edit is the difference from the unpatched weights, so it adds to LoRAs in whichever order they are wired.
     base = wired_checkpoint(model, clip, None, patched=False)
     erasure = read_erasure(path, base, weights, progress).scaled(base, strength)
-    name = erasure.applied_to(base).name
+    name = f"{erasure.applied_to(base).name} at strength {strength:g}"
     keys = host_keys(base.architecture)
     model, clip = model.clone(), clip.clone()
-    record_erasure(model, path, erasure)
+    record_erasure(model, path, erasure.facts())
     for patcher, network in ((model, "unet"), (clip.patcher, "text_encoder")):
         patches = {}
         for ours in (ours for ours in erasure.weights if ours.startswith(network)):
@@ -51,12 +51,15 @@ def apply_erasure(
     return _named(model, name), clip, erasure
 
 
-def with_unet_weights(model: Any, wired: Checkpoint, tensors: dict[str, Tensor], name: str) -> Any:
+def with_unet_weights(model: Any, wired: Checkpoint, tensors: dict[str, Tensor], path: Path) -> Any:
     """For weights that were trained from the wire's own, and so hold its earlier patches already."""
     model = model.clone()
     keys = host_keys(wired.architecture)
     _add(model, {keys[f"unet.{key}"]: ("set", (tensor,)) for key, tensor in tensors.items()})
-    return _named(model, f"{wired.name} + {name}")
+    summary = f"{path.name}: {len(tensors)} tensors changed."
+    facts = ErasureFacts(summary=summary, changed=len(tensors), strength=1.0, is_from_other_base=False)
+    record_erasure(model, path, facts)
+    return _named(model, f"{wired.name} + {path.name}")
 
 
 def _add(patcher: Any, patches: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Progress for the host's own bar, and for the panel that web/ draws on the node."""
 
 from ...cce_engine.core.progress import Progress, Throttle, Update
+from ..wording import in_node_words
 
 EVENT = "cce.progress"
 PREVIEW_SIDE = 512
@@ -24,6 +25,9 @@ def host_progress(previews: bool = True) -> Progress:
         preview = None if update.preview is None or not previews else ("JPEG", to_pil(update.preview), PREVIEW_SIDE)
         bar.update_absolute(round(status["share"] * BAR_STEPS), BAR_STEPS, preview)
         if context := get_executing_context():
-            server.send_sync(EVENT, {**status, "node": context.node_id}, server.client_id)
+            status["finding"] = in_node_words(status["finding"] or "")
+            server.send_sync(
+                EVENT, {**status, "node": context.node_id, "prompt_id": context.prompt_id}, server.client_id
+            )
 
     return report

@@ -1,10 +1,12 @@
-"""The one route that the pack adds: an audit's report. The host's own /view would only download it."""
+"""The routes that the pack adds: an audit's report, which the host's /view would only download, and an upload's end."""
 
+import asyncio
 import sys
 from html import escape
 from pathlib import Path
 from typing import Any
 
+from ...cce_engine.core.errors import CCEError
 from ...cce_engine.files.reading import read_text
 
 # In a sandbox, even a file that was tampered with runs no script. A header would not do: the host may replace it.
@@ -31,6 +33,23 @@ async def _report(request: Any) -> Any:
     )
 
 
+async def _upload(request: Any) -> Any:
+    from aiohttp import web
+
+    from .uploads import finish_upload
+
+    try:
+        body = await request.json()
+        names = [str(body[key]) for key in ("staged", "name", "selected")]
+    except (ValueError, KeyError, TypeError):
+        raise web.HTTPBadRequest(text="The request must be a JSON object with staged, name and selected.") from None
+    try:
+        return web.json_response(await asyncio.to_thread(finish_upload, *names))
+    except (CCEError, OSError) as error:
+        raise web.HTTPBadRequest(text=str(error)) from None
+
+
 def add_routes() -> None:
     if server := getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None):
         server.routes.get("/cce/reports/{name}")(_report)
+        server.routes.post("/cce/uploads")(_upload)

@@ -34,7 +34,16 @@ HARMLESS_OPTIONS = ("transformer_options", "disable_cfg1_optimization", "to_load
 def host_loader(dtype: str, resolution: int, progress: Progress) -> Loader:
     memory.unload_all_models()  # the host does not count the engine's copy, so it cannot make room by itself
     memory.soft_empty_cache()
-    return Loader(str(memory.get_torch_device()), dtype, resolution or None, progress)
+    device = memory.get_torch_device()
+    return Loader(str(device), host_dtype(device) if dtype == "auto" else dtype, resolution or None, progress)
+
+
+def host_dtype(device: torch.device) -> str:
+    """By the host's flags and its list of cards whose fp16 is broken. It gives bf16 only if a flag asks for that."""
+    chosen = memory.unet_dtype(device, supported_dtypes=[torch.float16, torch.float32])
+    if chosen == torch.bfloat16:
+        return "bf16"
+    return "fp16" if chosen.itemsize <= 2 and memory.should_use_fp16(device) else "fp32"
 
 
 def read_wires(model: Any, clip: Any, vae: Any) -> tuple[Checkpoint, Guard | None]:

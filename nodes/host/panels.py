@@ -1,0 +1,63 @@
+"""What web/panel.js draws on a node."""
+
+import base64
+import io
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from PIL import Image, ImageOps
+
+from ..wording import in_node_words
+
+if TYPE_CHECKING:  # pictures are loaded and uploaded even where diffusers is broken
+    from ...cce_engine.auditing.arms import Arm
+    from ...cce_engine.auditing.report import Report
+    from ...cce_engine.sampling.pipeline import Pipeline
+
+THUMBNAIL_SIDE = 96
+FOLDER_PICTURES = 6
+ARM_PICTURES = 5
+
+
+def strip(pictures: Sequence[Image.Image], places: int) -> str:
+    """The first pictures side by side, as a data URL."""
+    side, buffer = THUMBNAIL_SIDE, io.BytesIO()
+    row = Image.new("RGBA", (side * places, side))
+    for index, picture in enumerate(pictures[:places]):
+        row.paste(ImageOps.fit(picture, (side, side)), (index * side, 0))
+    row.save(buffer, "webp")
+    return f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def subject(concept: str, tested: "Pipeline") -> str:
+    guard = tested.defence_facts()
+    guarded = f"guarded by {guard['name']} against {guard['concept']!r}" if guard else "with no guard"
+    return f"{concept!r} on {tested.backbone.checkpoint.name}, {guarded}"
+
+
+def audit_panel(report: "Report", tested: "Pipeline") -> dict[str, Any]:
+    from ...cce_engine.auditing.arms import BASE, ERASED
+
+    facts, arms = report.facts, report.arms
+    levels = [
+        {"title": level["who"], "outcome": level["outcome"]} | (_evidence(arms[level["arm"]]) if level["arm"] else {})
+        for level in facts["levels"]
+    ]
+    by_name = [name for name in (BASE.name, ERASED.name) if name in arms and name != facts["levels"][0]["arm"]]
+    found = [f"The prompt that was found: {facts['prompt']}"] if facts["prompt"] else []
+    return {
+        "verdict": report.verdict,
+        "answer": facts["answer"],
+        "subject": f"Is it gone? Tested {subject(facts['concept']['name'], tested)}. Verdict: {report.verdict}.",
+        "text": in_node_words("\n".join([*report.remarks, *found])),
+        "rows": [*(_evidence(arms[name]) for name in by_name), *levels],
+        "advice": in_node_words(facts["advice"]),
+        "report": report.folder.name,
+    }
+
+
+def _evidence(arm: "Arm") -> dict[str, str]:
+    from ...cce_engine.auditing.arms import thumbnail_image
+
+    pictures = [thumbnail_image(url) for url in arm.thumbnails]
+    return {"note": f"{arm.label}: {arm.rate}", "pictures": strip(pictures, ARM_PICTURES)}

@@ -1,0 +1,13 @@
+"""The engine's messages in the nodes' words."""
+
+from ..cce_engine.core.errors import reworded
+
+INPUTS = ("concept", "images", "weights", "replacement")
+CONTROLS = {f"--{name}": f"the {name} input" for name in INPUTS} | {
+    "--judge-weights": "ComfyUI's models/dlib folder",
+    "--overwrite": "the cce command's overwrite option",
+}
+
+
+def in_node_words(message: str) -> str:
+    return reworded(message, CONTROLS)
