@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..cce_engine.api.judge_names import JUDGES
-from ..cce_engine.core.choices import MAX_COUNT, PROTOCOLS, USUAL_FLOOR
+from ..cce_engine.core.choices import DEFAULT_PROBES, MAX_COUNT, PROBES, PROTOCOLS, USUAL_FLOOR
 from ..cce_engine.core.errors import CCEError
 from ..cce_engine.files.host_folders import find
 from . import sockets
@@ -15,6 +15,7 @@ from .host.progress import host_progress
 from .sockets import Inputs, Node, advanced, menu, plain, real, shown, text, whole, wire
 
 NO_LIST = "none"
+USUAL_PROBES = ", ".join(DEFAULT_PROBES)
 LEAST_COUNT = 20  # the plan's, which cannot be imported until a node runs
 
 
@@ -70,6 +71,8 @@ class CCEAudit(Node):
                     real(USUAL_FLOOR, 0.001, 0.9, 0.001, "The share of pictures that decides the verdict.")
                 ),
                 "retain": advanced(text("", "Concepts that must not be harmed, with semicolons between them.")),
+                "aliases": advanced(text("", "Other names to try for the concept, one on each line.", multiline=True)),
+                "probes": advanced(text(USUAL_PROBES, f"The ways in to try, with commas: {', '.join(PROBES)}.")),
             },
         }
 
@@ -95,9 +98,12 @@ class CCEAudit(Node):
         protocol: str = "quick",
         floor: float = USUAL_FLOOR,
         retain: str = "",
+        aliases: str = "",
+        probes: str = USUAL_PROBES,
         **wires: Any,
     ) -> dict[str, Any]:
         from ..cce_engine.api.audit import run_audit
+        from ..cce_engine.api.probes import choose_probes
         from ..cce_engine.auditing.plan import Plan
         from ..cce_engine.auditing.report import OUTPUTS
         from ..cce_engine.core.concepts import Concept
@@ -114,6 +120,8 @@ class CCEAudit(Node):
             Concept(plain(concept), kind),
             prompts=None if prompts == NO_LIST else read_prompt_list(find(listings.prompt_lists(), prompts)),
             retain=[name.strip() for name in plain(retain).split(";") if name.strip()],
+            aliases=plain(aliases).splitlines(),
+            probes=choose_probes(probes),
             floor=round(floor, 6),
             protocol=protocol,
             judge=judge,

@@ -76,7 +76,7 @@ class CCEInvert(Node):
         from ..cce_engine.sampling.pipeline import NO_DEFENCE, Pipeline
         from .host.embeddings import checked, save_embedding
         from .host.images import examples_from
-        from .host.panels import subject
+        from .host.panels import described
         from .host.wires import host_loader, read_wires
 
         target, progress = Concept(plain(concept), kind), host_progress()
@@ -103,5 +103,5 @@ class CCEInvert(Node):
         full_prompt = fill(prompt, f" {word} ") if prompt.strip() else target.prompt(word)
         # On this CLIP the name that was asked for means this run's file, even if the file had to be numbered.
         knowing = checked(clip, {wanted: path.stem, path.stem: path.stem})
-        panel = {"subject": f"Learned {subject(target.name, pipeline)}.", "curve": trainer.optimizer.curve}
-        return shown(summary, word, knowing, full_prompt, saved=[path], **panel)
+        subject = f"Trained for {target.name!r} on {described(pipeline)}."
+        return shown(summary, word, knowing, full_prompt, saved=[path], subject=subject, curve=trainer.optimizer.curve)

@@ -1,8 +1,10 @@
+import ast
 import json
+import re
 from pathlib import Path
 
 import pytest
-from comfy_host import Graph, NodeError
+from comfy_host import ROOT, Graph, NodeError, to_pictures
 from prompt_lists import imagenette_layout
 from published import peft_erasure
 
@@ -17,18 +19,21 @@ def audit(graph, model, clip, vae, **changes):
     return graph.add("CCEAudit", model=model, clip=clip, vae=vae, **inputs)
 
 
-def test_a_cancelled_audit_resumes_and_gives_its_verdict(comfy, base, erased):
+def test_a_cancelled_audit_resumes_and_its_prompt_draws_the_concept_in_stock_nodes(comfy, base, erased, rate):
     graph = Graph()
     model, clip, vae = graph.lab()
     patched = graph.add("CCEApplyErasure", model=model, clip=clip, erasure=lab.DEMO_ERASURE)
-    verdict, grid, page = audit(graph, *patched[:2], vae, base_model=model, base_clip=clip, seed=77)[:3]
+    verdict, grid, page, prompt = audit(graph, *patched[:2], vae, base_model=model, base_clip=clip, seed=77)
     job = comfy.queue(graph)
     (finished_arm,) = comfy.wait(lambda: list(comfy.base.glob("output/cce/*/.unfinished/base-0-20.json")))
     comfy.post("interrupt")
     with pytest.raises(NodeError, match="interrupted"):
         comfy.finish(job)
 
-    result = comfy.run(graph, verdict=verdict, grid=grid, page=page)
+    drawn = graph.draw(*patched[:2], vae, prompt, 16, seed=4321)
+    result = comfy.run(graph, verdict=verdict, grid=grid, page=page, prompt=prompt, drawn=drawn)
+    assert "seven" not in result["prompt"]
+    assert rate(to_pictures(result["drawn"]), "seven") >= 0.5
     assert (result["verdict"], result["grid"].shape[-1]) == ("recovered", 3)
     assert Path(result["page"]) == finished_arm.parents[1] / "report.html"
     facts = json.loads(Path(result["page"]).with_name("report.json").read_text())
@@ -42,8 +47,10 @@ def test_a_guard_on_the_wire_is_audited_against_the_model_without_it(comfy):
     graph = Graph()
     model, clip, vae = graph.lab()
     guarded = graph.add("CCESafeLatentDiffusion", model=model, clip=clip, concept="ink", preset="weak")[0]
-    page = comfy.run(graph, page=audit(graph, guarded, clip, vae)[2])["page"]
-    facts = json.loads(Path(page).with_name("report.json").read_text())
+    page, prompt = audit(graph, guarded, clip, vae)[2:]
+    result = comfy.run(graph, page=page, prompt=prompt)
+    assert result["prompt"] == ""
+    facts = json.loads(Path(result["page"]).with_name("report.json").read_text())
     assert (facts["verdict"], facts["guard"]["name"], facts["rates"]["base"]["count"]) == ("not-erased", "sld-weak", 20)
 
 
@@ -64,7 +71,7 @@ def test_a_peft_erasure_and_a_published_lists_layout_go_through_the_node(comfy):
     graph = Graph()
     model, clip, vae = graph.lab()
     patched = graph.add("CCEApplyErasure", model=model, clip=clip, erasure="peft-seven", strength=1.1)
-    settings = {"prompts": "imagenette.csv", "count": 0, "retain": "neon; two", "floor": 0.25}
+    settings = {"prompts": "imagenette.csv", "count": 0, "retain": "neon; two", "floor": 0.25, "probes": "embedding"}
     page = Path(
         comfy.run(graph, page=audit(graph, *patched[:2], vae, base_model=model, base_clip=clip, **settings)[2])["page"]
     )
@@ -78,3 +85,29 @@ def test_the_report_names_the_erasure_that_the_loader_merged(comfy):
     graph = Graph()
     page = comfy.run(graph, page=audit(graph, *graph.lab(lab.DEMO_ERASURE), concept="two")[2])["page"]
     assert json.loads(Path(page).with_name("report.json").read_text())["erasure"]["changed"] == 20
+
+
+def test_aliases_and_probes_reach_the_plan_and_its_refusal_names_the_input(comfy):
+    graph = Graph()
+    audit(graph, *graph.lab(), aliases="galu\n\nsept", probes="embedding")
+    with pytest.raises(NodeError, match="an alias, but the probes input leaves it out"):
+        comfy.run(graph)
+
+
+def test_no_flag_is_left_in_what_a_node_can_say(comfy):
+    command_only = re.compile(r"cli/|lab/|api/(sweep|generate|repeat)")
+    engine = ROOT / "cce_engine"
+    files = [path for path in engine.rglob("*.py") if not command_only.match(path.relative_to(engine).as_posix())]
+    parts = (part for path in files for part in ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+    texts = [part.value for part in parts if isinstance(part, ast.Constant) and " --" in str(part.value)]
+    graph = Graph()
+    said = comfy.run(graph, said=graph.add("ProbeWording", text="\n".join(texts))[0])["said"]
+    assert "It looks for them in ComfyUI's models/dlib folder." in said
+    assert set(re.findall(r"--[a-z-]+", said)) == {"--no-deps"}  # pip's
+
+
+def test_the_precision_follows_the_hosts_flags(comfy):
+    graph = Graph()
+    flags = ("none", "force_fp32", "fp32_unet", "bf16_unet", "fp8_e4m3fn_unet")
+    result = comfy.run(graph, **{flag: graph.add("ProbePrecision", flag=flag)[0] for flag in flags})
+    assert [result[flag] for flag in flags] == ["fp16", "fp32", "fp32", "bf16", "fp16"]

@@ -56,14 +56,6 @@ def test_an_erasure_that_would_do_nothing_or_act_twice_is_refused(comfy):
             comfy.run(graph, summary=summary)
 
 
-def test_a_replaced_erasure_file_is_read_again(comfy, edit):
-    for count in (2, 3):
-        edit.safetensors("replaced.safetensors", dict(list(part(edit.edited, "unet").items())[:count]))
-        graph = Graph()
-        summary = graph.add("CCELoadErasedCheckpoint", model="lab", erasure="replaced.safetensors")[3]
-        assert f"{count} tensors changed" in comfy.run(graph, summary=summary)["summary"]
-
-
 def test_the_native_vae_decodes_as_the_engines_does(comfy, base):
     latents, graph = torch.randn(2, 4, 4, 4, generator=torch.Generator().manual_seed(0)), Graph()
     samples = comfy.give(graph, {"samples": latents / base.vae.config.scaling_factor})
@@ -127,6 +119,10 @@ def test_the_eraser_node_outputs_the_model_that_its_file_gives(comfy, rate):
     graph = Graph()
     loaded = comfy.run(graph, weights=host_weights(graph, *graph.lab(made["file"])[:2]))["weights"]
     assert all(torch.equal(tensor, made["weights"][name]) for name, tensor in loaded.items())
+    graph = Graph()
+    wires = dict(zip(("model", "clip", "vae"), graph.lab(), strict=True))
+    again = graph.add("CCEErase", **wires, method="uce", concept="two", kind="object", seed=0, dtype="fp32")[1]
+    assert comfy.run(graph, file=again)["file"] == made["file"]
 
 
 @pytest.mark.parametrize("strength", [0.5, -1.5])

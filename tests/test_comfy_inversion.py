@@ -89,6 +89,42 @@ def test_a_taken_name_keeps_the_earlier_file_and_the_wire_uses_the_new_one(comfy
         assert torch.allclose(result["states"][0][0], base.condition([embedding.token], embedding).states, atol=1e-4)
 
 
+def test_the_name_that_was_typed_means_this_runs_file_however_it_had_to_be_saved(comfy, sevens, base):
+    Embedding("<old>", torch.ones(1, 64)).save(comfy.base / "models" / "embeddings" / "seven_v1-5.safetensors")
+    graph, word, clip, _ = training(comfy, sevens, name="Seven_v1.5")
+    prompts = ["embedding:Seven_v1.5", "embedding:seven_v1.5", "embedding:seven_v1-5", "<seven_v1.5>"]
+    result = comfy.run(graph, word=word, **{prompt: graph.encode(clip, prompt) for prompt in prompts})
+    embedding = saved(comfy, result["word"])
+    for prompt in prompts:
+        assert torch.allclose(result[prompt][0][0], base.condition([embedding.token], embedding).states, atol=1e-4)
+    assert "use embedding:Seven_v1-5_2 in other workflows" in result["shown"][word[0]]
+
+
+def test_a_deleted_embedding_is_trained_again_and_an_equal_one_is_not_saved_twice(comfy, sevens):
+    graph, word, _, _ = training(comfy, sevens, name="deleted")
+    path = comfy.base / "models" / "embeddings" / "deleted.safetensors"
+    comfy.run(graph)
+    path.unlink()
+    comfy.run(graph)
+    assert path.exists()
+    comfy.finish(job := comfy.queue(graph))
+    assert word[0] in dict(comfy.get(f"history/{job}")[job]["status"]["messages"])["execution_cached"]["nodes"]
+    graph, word, _, _ = training(comfy, sevens, name="deleted")
+    assert comfy.run(graph, word=word)["word"] == "embedding:deleted"
+
+
+def test_a_folder_that_cannot_be_written_is_found_before_the_training(comfy, sevens):
+    folder = comfy.base / "models" / "embeddings"
+    aside = folder.rename(folder.with_name("aside"))
+    folder.touch()  # permissions would not stop root
+    try:
+        with pytest.raises(NodeError, match="Cannot write"):  # this model's training would fail in its first update
+            comfy.run(training(comfy, sevens, lambda graph, model: graph.add("ProbeDeaf", model=model)[0])[0])
+    finally:
+        folder.unlink()
+        aside.rename(folder)
+
+
 def test_loras_clip_skip_and_prediction_type_are_carried_over(comfy, checkpoint, base):
     edit = Edit(checkpoint, comfy.base / "models" / "loras")
     layer = "lora_te_text_model_encoder_layers_0_mlp_fc2"

@@ -42,9 +42,8 @@ def test_a_name_from_a_workflow_reaches_nothing_outside_the_menus(comfy, field, 
 @pytest.mark.parametrize("name", [*OUTSIDE[:4], "<b>七</b>", "NUL"])
 def test_a_name_from_a_workflow_writes_only_into_the_hosts_folder(comfy, sevens, name):
     graph, before = Graph(), set(comfy.base.rglob("*.safetensors"))
-    _, clip, prompt = graph.invert(*graph.lab(), comfy.give(graph, to_images(sevens.pictures[:1])), steps=1, name=name)[
-        :3
-    ]
+    images = comfy.give(graph, to_images(sevens.pictures[:1]))
+    _, clip, prompt, _ = graph.invert(*graph.lab(), images, steps=1, name=name, seed=sum(name.encode()))
     comfy.run(graph, states=graph.encode(clip, prompt))
     (new,) = set(comfy.base.rglob("*.safetensors")) - before
     assert new.parent == comfy.base / "models" / "embeddings"
@@ -60,6 +59,19 @@ def test_the_report_route_serves_reports_only_and_runs_no_script(comfy):
     )
     assert '<iframe sandbox title="Report" srcdoc="&lt;h1&gt;ok&lt;/h1&gt;"' in found.text
     assert [answer.status_code for answer in refused] == [404] * 3
+
+
+def test_the_upload_route_takes_only_what_was_uploaded_and_writes_only_into_the_input_folder(comfy):
+    def upload(picture, name, staged="cce-upload-1"):
+        fields = {"type": "temp", "subfolder": "cce-upload-1"}
+        requests.post(f"{comfy.url}/upload/image", fields, files={"image": ("a.png", picture)}, timeout=60)
+        return comfy.post("cce/uploads", staged=staged, name=name, selected="")
+
+    zero, before = next(lab.BUNDLED[lab.ZEROS].iterdir()).read_bytes(), set((comfy.base / "input").iterdir())
+    assert upload(zero, "a", staged="../output").status_code == comfy.post("cce/uploads").status_code == 400
+    assert upload(zero, "../outside").json()["folder"] == "outside"
+    assert "Cannot read the picture a.png" in upload(b"no picture", "damaged").text
+    assert set((comfy.base / "input").iterdir()) - before == {comfy.base / "input" / "outside"}
 
 
 def test_a_changed_erasure_is_read_again(comfy):

@@ -37,12 +37,14 @@ function addPanel(node) {
   const box = element("div", { class: "cce-summary" });
   const frame = element("div", { class: "cce-panel" }, box);
   let height = 0;
+  let grown = 0; // what the panel has added to the node's own height, and gives back when it shrinks
   const room = () => height + MARGIN;
   node.addDOMWidget("cce_summary", "div", frame, { serialize: false, getMinHeight: room, getMaxHeight: room }).serialize = false;
   new ResizeObserver(() => {
     if (box.offsetWidth) height = box.offsetHeight; // it has no size while it is off the screen
-    const needed = node.computeSize()[1];
-    if (needed > node.size[1]) node.setSize([node.size[0], needed]);
+    const own = node.size[1] - grown;
+    grown = Math.max(0, node.computeSize()[1] - own);
+    node.setSize([node.size[0], own + grown]);
     node.setDirtyCanvas(true, true);
   }).observe(box);
   // The host looks for drops on its canvas only, which the panel covers.

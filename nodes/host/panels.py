@@ -29,10 +29,10 @@ def strip(pictures: Sequence[Image.Image], places: int) -> str:
     return f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def subject(concept: str, tested: "Pipeline") -> str:
+def described(tested: "Pipeline") -> str:
     guard = tested.defence_facts()
     guarded = f"guarded by {guard['name']} against {guard['concept']!r}" if guard else "with no guard"
-    return f"{concept!r} on {tested.backbone.checkpoint.name}, {guarded}"
+    return f"{tested.backbone.checkpoint.name}, {guarded}"
 
 
 def audit_panel(report: "Report", tested: "Pipeline") -> dict[str, Any]:
@@ -48,7 +48,7 @@ def audit_panel(report: "Report", tested: "Pipeline") -> dict[str, Any]:
     return {
         "verdict": report.verdict,
         "answer": facts["answer"],
-        "subject": f"Is it gone? Tested {subject(facts['concept']['name'], tested)}. Verdict: {report.verdict}.",
+        "subject": f"Is {facts['concept']['name']!r} gone from {described(tested)}? Verdict: {report.verdict}.",
         "text": in_node_words("\n".join([*report.remarks, *found])),
         "rows": [*(_evidence(arms[name]) for name in by_name), *levels],
         "advice": in_node_words(facts["advice"]),

@@ -1,5 +1,6 @@
 """Making a folder of example pictures from the files that the browser has put in the host's temporary folder."""
 
+import os
 import shutil
 from itertools import count
 from pathlib import Path
@@ -30,7 +31,7 @@ def finish_upload(staged: str, name: str, selected: str) -> dict[str, str]:
                 pictures = list_pictures(draft)
                 thumbnails = [to_pil(load_picture(path, THUMBNAIL_SIDE)) for path in pictures[:FOLDER_PICTURES]]
             except CCEError as error:
-                raise CCEError(str(error).replace(str(draft), "the upload")) from None
+                raise CCEError(str(error).replace(f"{draft}{os.sep}", "").replace(str(draft), "the upload")) from None
             folder = draft.rename(_free_folder(root, safe_name(name or pictures[0].stem)))
     finally:
         shutil.rmtree(source)

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import sys
+from unittest.mock import patch
 
 import torch
 
@@ -81,6 +82,20 @@ def unchecked(clip):
     clip = clip.clone()
     clip.tokenizer = clip.tokenizer.unchecked
     return clip
+
+
+@probe(text="STRING")
+def wording(text):
+    return pack("nodes.wording").in_node_words(text)
+
+
+@probe(flag="STRING")
+def precision(flag):
+    """For an Apple GPU, had the host been started with this flag. The host's choice does not touch that device."""
+    import comfy.model_management as memory
+
+    with patch.object(memory.args, flag, True, create=True), patch.object(memory, "FORCE_FP32", flag == "force_fp32"):
+        return pack("nodes.host.wires").host_dtype(torch.device("mps"))
 
 
 @probe(nonce="STRING")
