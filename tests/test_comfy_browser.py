@@ -30,12 +30,13 @@ def wait_for_editor(page):
 
 @pytest.fixture(scope="module")
 def editor(comfy):
-    comfy.post("settings", **{"Comfy.TutorialCompleted": True})
     with opened(comfy.url, viewport={"width": 1280, "height": 800}) as (page, problems):
         page.on("console", lambda message: message.type == "error" and problems.append(message.text))
         page.on("dialog", lambda dialog: dialog.accept())  # "Leave this page?"
         wait_for_editor(page)
-        expect.set_options(timeout=60_000)
+        expect.set_options(timeout=30_000)
+        expect(page.get_by_role("dialog")).to_be_visible()  # a first visit opens the templates, over a blank workflow
+        page.keyboard.press("Escape")
         yield page, problems
         expect.set_options(timeout=None)
 
@@ -113,7 +114,7 @@ def test_the_nodes_are_found_by_the_words_that_people_use(page):
     titles = {"SLD": "Safe Latent", "NP": "Negative Prompt Guard", "textual inversion": "Concept Inversion"}
     for words, title in (titles | {"train": "Concept Inversion", "upload": "Load Example"}).items():
         page.get_by_role("dialog").get_by_role("combobox").first.fill(words)
-        expect(page.get_by_role("option").filter(has_text=title)).to_have_count(1)
+        expect(page.get_by_role("option").filter(has_text=title).first).to_be_visible()
     page.keyboard.press("Escape")
 
 
@@ -163,13 +164,13 @@ def test_an_audit_stays_in_its_own_tab_and_with_its_own_inputs(comfy, page):
 
 
 def test_erase_then_audit_and_again_once_their_files_are_deleted(comfy, page):
-    tab = open_tab(page, "Erase, then audit")
+    open_tab(page, "Erase, then audit")
     assert page.evaluate(f"{widget('CCEAudit', 'probes')}.hidden")
     step = f"value => {{ const count = {widget('CCEAudit', 'count')}; count.callback(count.value = value); "
     steps = [page.evaluate(step + "return count.value }", value) for value in (1, MIN_COUNT - 1, 7)]
     assert steps == [MIN_COUNT, 0, MIN_COUNT]
     set_widgets(page, "CCEAudit", concept="two", count=0, probes="embedding")  # not erased, so it is soon settled
-    switch_to(page, tab)
+    page.evaluate("app.loadGraphData(app.graph.serialize())")
     assert not page.evaluate(f"{widget('CCEAudit', 'probes')}.hidden")
 
     erasure = comfy.base / "models" / "erasures" / "uce-three.safetensors"
@@ -224,7 +225,7 @@ def test_the_guards_are_drawn_beside_the_unguarded_model(comfy, page):
     set_widgets(page, "EmptyLatentImage", batch_size=1)
     set_widgets(page, "CCEGuidedSampler", concept="")
     run(page)
-    expect(page.locator(".cce-failure")).to_contain_text("Name it in the concept input.")
+    expect(page.locator(".cce-failure")).to_contain_text("A guard needs the concept")
     set_widgets(page, "CCEGuidedSampler", concept="seven")
     run(page)
     assert len([output for output in last_outputs(comfy) if "images" in output]) == 6

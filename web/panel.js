@@ -39,7 +39,7 @@ function addPanel(node) {
   let height = 0;
   let grown = 0; // what the panel has added to the node's own height, and gives back when it shrinks
   const room = () => height + MARGIN;
-  node.addDOMWidget("cce_summary", "div", frame, { serialize: false, getMinHeight: room, getMaxHeight: room }).serialize = false;
+  node.addDOMWidget("cce_summary", "div", frame, { serialize: false, hideOnZoom: false, getMinHeight: room, getMaxHeight: room }).serialize = false;
   new ResizeObserver(() => {
     if (box.offsetWidth) height = box.offsetHeight; // it has no size while it is off the screen
     const own = node.size[1] - grown;
