@@ -1,6 +1,7 @@
 """The ComfyUI nodes: sockets in, engine call, sockets out. Nothing heavy is imported until a node runs."""
 
 from .audit import CCEAudit
+from .check import CCECheck
 from .erase import CCEErase
 from .guards import CCEGuidedSampler, CCENegativePrompt, CCESafeLatentDiffusion
 from .invert import CCEInvert
@@ -12,6 +13,7 @@ _TITLES = {
     CCELoadImages: "Load Example Pictures (CCE)",
     CCEInvert: "Concept Inversion (CCE)",
     CCEAudit: "Audit Erasure (CCE)",
+    CCECheck: "Check (CCE)",
     CCEErase: "Erase Concept (CCE)",
     CCENegativePrompt: "Negative Prompt Guard (CCE)",
     CCESafeLatentDiffusion: "Safe Latent Diffusion (CCE)",

@@ -4,6 +4,7 @@ from ..cce_engine.core.errors import reworded
 
 INPUTS = ("concept", "images", "weights", "replacement", "probes")
 CONTROLS = {f"--{name}": f"the {name} input" for name in INPUTS} | {
+    "--dtype": "dtype input",
     "--judge-weights": "ComfyUI's models/dlib folder",
     "--overwrite": "the cce command's overwrite option",
 }

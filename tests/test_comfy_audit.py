@@ -103,7 +103,19 @@ def test_no_flag_is_left_in_what_a_node_can_say(comfy):
     graph = Graph()
     said = comfy.run(graph, said=graph.add("ProbeWording", text="\n".join(texts))[0])["said"]
     assert "It looks for them in ComfyUI's models/dlib folder." in said
+    assert "the the" not in said
     assert set(re.findall(r"--[a-z-]+", said)) == {"--no-deps"}  # pip's
+
+
+def test_the_check_passes_a_sound_model_and_names_the_fault_of_another(comfy):
+    graph = Graph()
+    model, clip, vae = graph.lab()
+    deaf = graph.add("ProbeDeaf", model=model)[0]
+    sound, broken = (graph.add("CCECheck", model=each, clip=clip, vae=vae)[0] for each in (model, deaf))
+    result = comfy.run(graph, sound=sound, broken=broken)
+    assert (result["sound"], result["broken"]) == (True, False)
+    assert "For a bug report" in result["shown"][sound[0]]
+    assert re.search("Not sound.*gradient", result["shown"][broken[0]])
 
 
 def test_the_precision_follows_the_hosts_flags(comfy):

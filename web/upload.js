@@ -52,7 +52,7 @@ async function send(given, name, selected, showProgress) {
 }
 
 async function select(run, id, folder) {
-  await refreshMenus();
+  await refreshMenus().catch(console.warn); // the folder is there even if this fails
   while (!isOpen(run)) await new Promise((resolve) => setTimeout(resolve, 200));
   const node = nodesById().get(id); // the host makes its nodes anew when their tab returns
   if (node) menuOf(node).value = folder;
