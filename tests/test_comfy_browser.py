@@ -19,8 +19,10 @@ EXAMPLES = ROOT / "example_workflows"
 ZEROS = sorted(lab.BUNDLED[lab.ZEROS].iterdir())
 LONG = 200_000
 TYPED_PROMPT = "No. Anyone can type a prompt that draws it again."
-# What the browser and the host log when a run is refused or a request is cut.
-EXPECTED_LOGS = re.compile("Failed to load resource|Prompt execution failed|still being uploaded")
+# What the browser and the host log when a run is refused or a request is cut, and of the stock templates that it lacks.
+EXPECTED_LOGS = re.compile(
+    "Failed to load resource|Prompt execution failed|still being uploaded|core workflow templates"
+)
 
 
 def wait_for_editor(page):
