@@ -114,6 +114,8 @@ def test_the_check_passes_a_sound_model_and_names_the_fault_of_another(comfy):
     sound, broken = (graph.add("CCECheck", model=each, clip=clip, vae=vae)[0] for each in (model, deaf))
     result = comfy.run(graph, sound=sound, broken=broken)
     assert (result["sound"], result["broken"]) == (True, False)
+    panels = [output["cce"][0] for output in list(comfy.get("history").values())[-1]["outputs"].values()]
+    assert "Checked lab + other nodes' patches: not sound." in [panel.get("subject") for panel in panels]
     assert "For a bug report" in result["shown"][sound[0]]
     assert re.search("Not sound.*gradient", result["shown"][broken[0]])
 

@@ -42,6 +42,7 @@ function addPanel(node) {
   node.addDOMWidget("cce_summary", "div", frame, { serialize: false, hideOnZoom: false, getMinHeight: room, getMaxHeight: room }).serialize = false;
   new ResizeObserver(() => {
     if (box.offsetWidth) height = box.offsetHeight; // it has no size while it is off the screen
+    if (LiteGraph.vueNodesMode) return; // the host's newer renderer sizes its nodes by itself
     const own = node.size[1] - grown;
     grown = Math.max(0, node.computeSize()[1] - own);
     node.setSize([node.size[0], own + grown]);

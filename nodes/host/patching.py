@@ -68,5 +68,6 @@ def _add(patcher: Any, patches: dict[str, Any]) -> None:
 
 
 def _named(model: Any, name: str) -> Any:
-    model.set_attachments(SOURCE, (model.get_attachment(SOURCE) or {}) | {"name": name})
+    named = {"name": name, "named_patches": model.patches_uuid}  # the host renews this whenever a node adds a patch
+    model.set_attachments(SOURCE, (model.get_attachment(SOURCE) or {}) | named)
     return model

@@ -77,6 +77,8 @@ def wired_checkpoint(model: Any, clip: Any, vae: Any, patched: bool) -> Checkpoi
     ldm |= {} if vae is None else _vae_weights(vae)
     architecture = _architecture(ldm, model, list(encoders.values()))
     first, name = family.encoders[0].key, source.get("name", "the wired model")
+    if model.patches and model.patches_uuid != source.get("named_patches"):
+        name += " + other nodes' patches"
     weights, tokenizer = weights_from_ldm(name, ldm, architecture), getattr(clip.tokenizer, first).tokenizer
     layer = clip.layer_idx if patched and clip.layer_idx is not None else encoders[first].options_default[1]
     return _with_clip_skip(Checkpoint(name, architecture, weights, tokenizer, Schedule(torch.ones(1))), layer)
