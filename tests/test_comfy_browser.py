@@ -262,6 +262,7 @@ def test_an_upload_is_whole_or_absent_and_stays_selected(comfy, page, editor, tm
     graph.add("PreviewImage", images=graph.add("CCELoadImages", folder=lab.ZEROS, size=32)[0])
     page.evaluate("app.loadGraphData({nodes: [], links: [], version: 0.4})")
     page.evaluate("nodes => app.loadApiJson(nodes, 'uploads')", graph.nodes)
+    page.wait_for_function("app.extensionManager.workflow.activeWorkflow.filename == 'uploads'")  # its tab opens later
     page.evaluate("app.canvas.ds.scale = 1; app.canvas.ds.offset = [100, 100]; app.canvas.draw(true, true)")
 
     drop(page, pictures, on_panel=False)
