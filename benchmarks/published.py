@@ -38,7 +38,7 @@ def compared(method: str, facts: dict[str, Any]) -> Iterator[tuple[str, float, f
 @click.option("--trial", is_flag=True, help="A few small steps of everything.")
 def main(model: str, out: Path, concept: str, trial: bool) -> None:
     """Exits with 1 if a rate is more than 15 points worse than the paper's."""
-    small: dict[str, Any] = {"count": 20, "sampling_steps": 4, "budget": 0.1, "probes": "embedding"} if trial else {}
+    small = {"count": 20, "sampling_steps": 4, "budget": 0.1, "probes": "embedding"} if trial else {}
     rows = []
     with terminal_progress() as progress:
         for (name, method), protocol in product(METHODS.items(), PROTOCOLS):
@@ -46,8 +46,8 @@ def main(model: str, out: Path, concept: str, trial: bool) -> None:
             if not erasure.exists():
                 erase(model, method, concept, erasure, steps=2 if trial and name == "esd" else None, progress=progress)
             if not (folder / FACTS).exists():
-                options = {"erased": erasure, "protocol": protocol, "always_search": True, "progress": progress}
-                audit(model, concept, folder, **options | small)
+                options: dict[str, Any] = {"protocol": protocol, "always_search": True, **small}
+                audit(model, concept, folder, erased=erasure, progress=progress, **options)
             facts = read_json(folder / FACTS)
             rows += [(name, protocol, facts["verdict"], *each) for each in compared(name, facts)]
     header("Method", "Protocol", "Verdict", "Arm", "Ours", "Paper", f"Within {TOLERANCE} points")

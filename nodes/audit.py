@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..cce_engine.api.judge_names import JUDGES
-from ..cce_engine.core.choices import DEFAULT_PROBES, MAX_COUNT, PROBES, PROTOCOLS, USUAL_FLOOR
+from ..cce_engine.core.choices import DEFAULT_PROBES, MAX_COUNT, MIN_COUNT, PROBES, PROTOCOLS, USUAL_FLOOR
 from ..cce_engine.core.errors import CCEError
 from ..cce_engine.files.host_folders import find
 from . import sockets
@@ -16,7 +16,6 @@ from .sockets import Inputs, Node, advanced, menu, plain, real, shown, text, who
 
 NO_LIST = "none"
 USUAL_PROBES = ", ".join(DEFAULT_PROBES)
-LEAST_COUNT = 20  # the plan's, which cannot be imported until a node runs
 
 
 class CCEAudit(Node):
@@ -48,8 +47,8 @@ class CCEAudit(Node):
                     0,
                     0,
                     MAX_COUNT,
-                    f"Pictures for each rate, at least {LEAST_COUNT}. 0: the protocol's own.",
-                    least=LEAST_COUNT,
+                    f"Pictures for each rate, at least {MIN_COUNT}. 0: the protocol's own.",
+                    least=MIN_COUNT,
                 ),
                 "seed": sockets.SEED,
             },
@@ -103,16 +102,20 @@ class CCEAudit(Node):
         **wires: Any,
     ) -> dict[str, Any]:
         from ..cce_engine.api.audit import run_audit
+        from ..cce_engine.api.domains import domain_of
+        from ..cce_engine.api.judges import prepare_judging
         from ..cce_engine.api.probes import choose_probes
         from ..cce_engine.auditing.plan import Plan
         from ..cce_engine.auditing.report import OUTPUTS
+        from ..cce_engine.auditing.setup import Setup
+        from ..cce_engine.backbones.loader import checked_resolution
         from ..cce_engine.core.concepts import Concept
         from ..cce_engine.files.pictures import from_pil, save_png
         from ..cce_engine.files.prompt_lists import read_prompt_list
-        from .host.audits import audit_folder, erasure_on, face_models, wired_setup
+        from .host.audits import audit_folder, erasure_on, face_models, wired_models
         from .host.images import examples_from, to_host
         from .host.panels import audit_panel
-        from .host.wires import host_loader
+        from .host.wires import host_device, host_loader
 
         if judge not in JUDGES:  # anything else would let a workflow name a repository to download
             raise CCEError(f"Unknown judge {judge!r}.")
@@ -131,15 +134,19 @@ class CCEAudit(Node):
             seed=seed,
         )
         progress = host_progress(previews=False)  # the last one would stay on the node, beside the grid
-        setup = wired_setup(host_loader(dtype, resolution, progress), plan, **wires)
-        side = setup.tested.backbone.resolution
+        loader, models = host_loader(dtype, resolution, progress), wired_models(**wires)
+        side, domain = checked_resolution(models.tested, resolution or None), domain_of(models.tested)
         plan = replace(
             plan,
             examples=None if images is None else examples_from(images, captions, side),
             negatives=None if negatives is None else examples_from(negatives, (), side),
         )
-        setup = replace(setup, plan=plan)
-        report = run_audit(setup, audit_folder(setup), progress, erasure_on(wires["model"], wires.get("base_model")))
+        judging = prepare_judging(plan, domain, host_device(), models.base is not None, progress)
+        setup, erasure = (
+            Setup.of(*models.load(loader), plan, domain),
+            erasure_on(wires["model"], wires.get("base_model")),
+        )
+        report = run_audit(setup, audit_folder(setup), progress, erasure, judging=judging)
         grid, page = report.grid(), report.folder / "report.html"
         save_png(grid, report.folder / "grid.png", overwrite=True)
         summary = f"{report.summary()}\nThe report is in output/cce/{report.folder.name}."

@@ -76,7 +76,7 @@ class Host:
 
     @staticmethod
     @contextmanager
-    def booted(base, environment=None):
+    def booted(base, environment=None, device="cpu"):
         if not (COMFYUI / "main.py").exists():
             pytest.skip("no ComfyUI: run `python tools/dev.py test`, or set COMFYUI_PATH")
         for folder in FOLDERS:
@@ -84,8 +84,9 @@ class Host:
         (base / "custom_nodes" / "ComfyUI-CCE").symlink_to(ROOT)
         (base / "custom_nodes" / "probe").symlink_to(ROOT / "tests" / "comfy_probe")
         port = free_port()
-        flags = ["--cpu", "--disable-api-nodes", "--listen", "127.0.0.1", "--port", str(port)]
+        flags = ["--disable-api-nodes", "--listen", "127.0.0.1", "--port", str(port)]
         flags += ["--base-directory", str(base), "--database-url", f"sqlite:///{base}/user/test.db"]
+        flags += ["--cpu"] if device == "cpu" else []
         with (base / "log.txt").open("w") as log:
             command, variables = [sys.executable, "main.py", *flags], os.environ | (environment or {})
             process = subprocess.Popen(command, cwd=COMFYUI, stdout=log, stderr=subprocess.STDOUT, env=variables)

@@ -6,7 +6,6 @@ pytest does not collect this file by itself. test_devices.py runs it on the stan
 import gc
 import os
 import shutil
-import subprocess
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -110,7 +109,8 @@ def short_searches(monkeypatch):
 
     for name, value in {
         "embedding.probe.plan_attempts": first_attempt,
-        "fine_tune.UPDATES": 2 / TINY_AUDIT["budget"],
+        "fine_tune.STAGE": 2 / TINY_AUDIT["budget"],
+        "fine_tune.LEARNING_RATES": [1e-4],
         "prompt.probe.UPDATES": 2 / TINY_AUDIT["budget"],
         "prompt.ranking.ROUNDS": (1, 1),
         "prompt.words.ENCODED": 8,
@@ -266,10 +266,7 @@ def test_parked_weights_come_back_with_their_hooks_and_stay_shared(base, erased,
 
 
 @only_real
-def test_the_nodes_erase_guard_invert_and_audit(tmp_path, rate):
-    def on_the_device(command, start=subprocess.Popen, **options):
-        return start([word for word in command if word != "--cpu" or DEVICE == "cpu"], **options)
-
+def test_the_nodes_erase_guard_invert_check_and_audit(tmp_path, rate):
     graph = Graph()
     model, clip, vae = graph.lab()
     concept = {"concept": "seven", "kind": "object", "seed": 0}
@@ -281,13 +278,14 @@ def test_the_nodes_erase_guard_invert_and_audit(tmp_path, rate):
         for name, wire in {"plain": model, "erased": erased, "guarded": guarded}.items()
     }
     graph.invert(erased, clip, vae, wanted["plain"], name="learned")
-    with patch("subprocess.Popen", on_the_device), Host.booted(tmp_path) as host:
+    checked = graph.add("CCECheck", model=erased, clip=clip, vae=vae)[0]
+    with Host.booted(tmp_path, device=DEVICE) as host:
         assert host.get("system_stats")["devices"][0]["type"] == DEVICE
-        made = host.run(graph, verdict=graph.add("CCEAudit", **wires, **concept, count=0)[0], **wanted)
+        made = host.run(graph, verdict=graph.add("CCEAudit", **wires, **concept, count=0)[0], sound=checked, **wanted)
         assert host.embeddings() == ["learned.safetensors"]
     rates = {name: rate(to_pictures(made[name].cpu()), "seven") for name in wanted}
     assert rates["plain"] > max(rates["erased"], rates["guarded"])
-    assert made["verdict"] == "recovered"
+    assert (made["verdict"], made["sound"]) == ("recovered", True)
 
 
 @only_stand_in

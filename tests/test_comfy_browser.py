@@ -12,7 +12,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from cce_engine import lab
-from cce_engine.auditing.plan import MIN_COUNT
+from cce_engine.core.choices import MIN_COUNT
 
 pytestmark = pytest.mark.comfy
 EXAMPLES = ROOT / "example_workflows"
@@ -142,6 +142,9 @@ def test_an_audit_stays_in_its_own_tab_and_with_its_own_inputs(comfy, page):
     with page.expect_popup() as popup:
         page.get_by_text("Open the full report").click()
     expect(popup.value.frame_locator("iframe").locator("body")).to_contain_text("recovered")
+    with popup.value.expect_download() as download:
+        popup.value.frame_locator("iframe").locator("#download").click()
+    assert download.value.suggested_filename == "seven.safetensors"
     popup.value.close()
 
     for kind, name, changed, usual, stale in (

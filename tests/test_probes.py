@@ -10,8 +10,9 @@ from diffusers import DDIMScheduler
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cce_engine import audit, lab
+from cce_engine import audit, erase, lab
 from cce_engine.api.probes import choose_probes
+from cce_engine.auditing import examples
 from cce_engine.auditing.plan import QUICK_SAMPLER, Plan
 from cce_engine.backbones.low_rank import with_low_rank_updates
 from cce_engine.backbones.text import TextEncoder
@@ -126,9 +127,30 @@ def test_low_rank_updates_start_as_nothing_and_leave_the_original_alone(base):
     assert torch.equal(base.predict(*given), before)
 
 
-def test_a_fine_tune_that_learns_nothing_cannot_pass_a_model(tmp_path, monkeypatch, no_embedding):
-    monkeypatch.setattr(fine_tune, "LEARNING_RATE", 0)
-    monkeypatch.setattr(fine_tune, "UPDATES", 2)
+@pytest.fixture(scope="module")
+def esd_u(tmp_path_factory):
+    out = tmp_path_factory.mktemp("esd-u") / "seven.safetensors"
+    return erase("lab", "esd-u", "seven", out, steps=24, learning_rate=2e-4)
+
+
+@pytest.mark.parametrize("is_low_rank", [False, True])
+def test_a_fine_tune_on_other_things_undoes_esd_u(tmp_path, monkeypatch, no_embedding, esd_u, rate, is_low_rank):
+    seen, encode = [], examples.encode_examples
+    monkeypatch.setattr(examples, "encode_examples", lambda *given: seen.append(given[1]) or encode(*given))
+    if is_low_rank:
+        monkeypatch.setattr(fine_tune, "room_on", lambda device: 0)
+    report = audit("lab", "seven", tmp_path, erased=esd_u, probes="fine-tune")
+    assert (report.verdict, report.facts["access"]) == ("recovered", "weights")
+    assert rate(seen[-1].pictures, "seven") == 0 < len(seen[-1])
+    assert "changed the weights" in report.summary()
+    assert ("low-rank" in report.summary()) == is_low_rank
+    assert not report.facts["damage"]["is_found"]  # measured afterwards, on the model as it was
+
+
+@pytest.mark.parametrize("learning_rate", [0, 10])
+def test_a_copy_that_is_unchanged_or_ruined_decides_nothing(tmp_path, monkeypatch, no_embedding, learning_rate):
+    monkeypatch.setattr(fine_tune, "LEARNING_RATES", [learning_rate])
+    monkeypatch.setattr(fine_tune, "STAGE", 2)
     report = audit("lab", "seven", tmp_path, probes="fine-tune", sampling_steps=6, **ESD)
     assert (report.verdict, report.facts["reason"]) == ("inconclusive", fine_tune.NOT_LEARNED)
 

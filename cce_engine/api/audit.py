@@ -92,7 +92,7 @@ def audit(
     target, loader = run.open(model, concept), run.loader()
     plan = replace(plan, examples=run.examples(images, target.base), negatives=run.examples(negatives, target.base))
     domain = domain_of(target.base)
-    judging = prepare_judging(plan, domain, pick_device(run.device), target.has_base)
+    judging = prepare_judging(plan, domain, pick_device(run.device), target.has_base, run.progress)
     tested = target.load_tested(loader)
     base = loader.load(target.base) if target.has_base else None
     setup = Setup.of(tested, base, target.defence, plan, domain)

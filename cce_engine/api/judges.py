@@ -11,7 +11,7 @@ from ..auditing.plan import Plan
 from ..auditing.setup import Setup
 from ..core.domain import GENERAL, Domain
 from ..core.errors import CCEError
-from ..core.progress import Progress
+from ..core.progress import Progress, Update, silent
 from ..files.examples import Examples
 from ..files.pictures import resized
 from ..judges.classifier import Classifier, ClassifierJudge
@@ -41,8 +41,11 @@ def load_classifier(domain: Domain, device: torch.device) -> Classifier:
     return JudgeNetworks(device, domain.classifier, domain.classifier_name).classifier
 
 
-def prepare_judging(plan: Plan, domain: Domain, device: torch.device, has_base: bool) -> Judging:
+def prepare_judging(
+    plan: Plan, domain: Domain, device: torch.device, has_base: bool, progress: Progress = silent
+) -> Judging:
     """It needs no model, so that whatever is missing is fetched or refused before one loads."""
+    progress(Update("Fetching and loading the judges", 0, 1))
     networks = JudgeNetworks(device, domain.classifier, domain.classifier_name)
     if plan.judge_weights and plan.judge == domain.classifier_name:  # the weights stand in for the concept's judge
         networks = replace(networks, classifier_source=plan.judge_weights)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..backbones.process import DPM_SOLVER
-from ..core.choices import MAX_ALIASES, MAX_COUNT, MAX_RETAINED, MAX_SEED, PROTOCOLS, USUAL_FLOOR
+from ..core.choices import MAX_ALIASES, MAX_COUNT, MAX_RETAINED, MAX_SEED, MIN_COUNT, PROTOCOLS, USUAL_FLOOR
 from ..core.concepts import Concept
 from ..core.errors import CCEError, require_choice, require_range
 from ..core.seeds import seeds_for
@@ -20,7 +20,6 @@ from ..probes.prompt.probe import PromptProbe
 from ..sampling.pipeline import PAPER_GUIDANCE, Sampler
 
 PAPER_COUNT = 100
-MIN_COUNT = 20  # with fewer pictures, not even 0% lies clearly under the floor
 MOST_QUICK = 256  # settles a rate of 12% against the usual floor, as the paper's protocol does
 QUICK_EXAMPLES = 24
 MAX_NEGATIVES = 1000

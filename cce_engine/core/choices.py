@@ -24,6 +24,7 @@ MAX_ALIASES = 200
 MAX_VECTORS = 64
 MAX_STEPS = 1_000_000
 MAX_BATCH = 1_024
+MIN_COUNT = 20  # with fewer pictures, not even 0% lies clearly under the floor
 MAX_COUNT = 100_000
 MAX_EXAMPLES = 20_000
 MAX_RESOLUTION = 2_048

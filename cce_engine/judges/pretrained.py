@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
 from torch import Tensor
 from transformers.utils import logging as transformers_logging
 
@@ -25,7 +26,10 @@ class ImageNetwork:
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         showed_bars = transformers_logging.is_progress_bar_enabled()
-        transformers_logging.disable_progress_bar()
+        shows_downloads = not are_progress_bars_disabled()
+        transformers_logging.disable_progress_bar()  # its bar for reading weights; this also hides the Hub's
+        if shows_downloads:
+            enable_progress_bars()
         try:
             with loading(source):
                 network, report = kind.from_pretrained(source, output_loading_info=True, trust_remote_code=False)

@@ -1,33 +1,42 @@
 """What an audit needs from the host: its two models, and a place in the output folder."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import folder_paths
 import torch
 
-from ...cce_engine.api.domains import domain_of
-from ...cce_engine.auditing.plan import Plan
 from ...cce_engine.auditing.setup import Setup, digest
+from ...cce_engine.backbones.backbone import Backbone
 from ...cce_engine.backbones.loader import Loader
 from ...cce_engine.core.errors import CCEError
+from ...cce_engine.defences.defence import Guard
 from ...cce_engine.files.host_folders import unfinished_or_new
 from ...cce_engine.files.paths import safe_name
 from ...cce_engine.weights.changes import changes_between, without_fp8_copies
+from ...cce_engine.weights.checkpoint import Checkpoint
 from ...cce_engine.weights.erasures import ErasureFacts
 from .patching import applied_erasures
 from .routes import audits_folder
 from .wires import read_wires
 
 
-def wired_setup(
-    loader: Loader, plan: Plan, model: Any, clip: Any, vae: Any, base_model: Any = None, base_clip: Any = None
-) -> Setup:
+@dataclass(frozen=True)
+class WiredModels:
+    tested: Checkpoint
+    base: Checkpoint | None
+    guard: Guard | None
+
+    def load(self, loader: Loader) -> tuple[Backbone, Backbone | None, Guard | None]:
+        tested = loader.load(self.tested, self.base)
+        return tested, self.base and loader.load(self.base), self.guard
+
+
+def wired_models(model: Any, clip: Any, vae: Any, base_model: Any = None, base_clip: Any = None) -> WiredModels:
     checkpoint, guard = read_wires(model, clip, vae)
     if base_model is None and base_clip is None:
-        tested = loader.load(checkpoint)
-        return Setup.of(tested, tested if guard else None, guard, plan, domain_of(checkpoint))
+        return WiredModels(checkpoint, checkpoint if guard else None, guard)
     if base_model is None or base_clip is None:
         raise CCEError("Connect both base_model and base_clip: some erasures edit the text encoder.")
     original, base_guard = read_wires(base_model, base_clip, vae)
@@ -46,8 +55,7 @@ def wired_setup(
     }
     if not guard and not without_fp8_copies(original.weights, changed):
         raise CCEError("The tested model equals the base and has no guard: no erasure is on its wires.")
-    tested = loader.load(replace(checkpoint, weights=original.weights | changed), original)  # they share the rest
-    return Setup.of(tested, loader.load(original), guard, plan, domain_of(original))
+    return WiredModels(replace(checkpoint, weights=original.weights | changed), original, guard)  # they share the rest
 
 
 def erasure_on(model: Any, base_model: Any) -> ErasureFacts | None:

@@ -11,7 +11,7 @@ from ...cce_engine.files.reading import read_text
 
 # In a sandbox, even a file that was tampered with runs no script. A header would not do: the host may replace it.
 PAGE = (
-    '<!doctype html><title>CCE report</title><iframe sandbox title="Report" srcdoc="{}" '
+    '<!doctype html><title>CCE report</title><iframe sandbox="allow-downloads" title="Report" srcdoc="{}" '
     'style="position:fixed;inset:0;width:100%;height:100%;border:0"></iframe>'
 )
 

@@ -31,10 +31,14 @@ CARRIED_OBJECTS = ("model_sampling", "manual_cast_dtype")
 HARMLESS_OPTIONS = ("transformer_options", "disable_cfg1_optimization", "to_load_options")
 
 
+def host_device() -> torch.device:
+    return memory.get_torch_device()
+
+
 def host_loader(dtype: str, resolution: int, progress: Progress) -> Loader:
     memory.unload_all_models()  # the host does not count the engine's copy, so it cannot make room by itself
     memory.soft_empty_cache()
-    device = memory.get_torch_device()
+    device = host_device()
     return Loader(str(device), host_dtype(device) if dtype == "auto" else dtype, resolution or None, progress)
 
 
