@@ -31,10 +31,23 @@ CARRIED_OBJECTS = ("model_sampling", "manual_cast_dtype")
 HARMLESS_OPTIONS = ("transformer_options", "disable_cfg1_optimization", "to_load_options")
 
 
+def host_device() -> torch.device:
+    return memory.get_torch_device()
+
+
 def host_loader(dtype: str, resolution: int, progress: Progress) -> Loader:
     memory.unload_all_models()  # the host does not count the engine's copy, so it cannot make room by itself
     memory.soft_empty_cache()
-    return Loader(str(memory.get_torch_device()), dtype, resolution or None, progress)
+    device = host_device()
+    return Loader(str(device), host_dtype(device) if dtype == "auto" else dtype, resolution or None, progress)
+
+
+def host_dtype(device: torch.device) -> str:
+    """By the host's flags and its list of cards whose fp16 is broken. It gives bf16 only if a flag asks for that."""
+    chosen = memory.unet_dtype(device, supported_dtypes=[torch.float16, torch.float32])
+    if chosen == torch.bfloat16:
+        return "bf16"
+    return "fp16" if chosen.itemsize <= 2 and memory.should_use_fp16(device) else "fp32"
 
 
 def read_wires(model: Any, clip: Any, vae: Any) -> tuple[Checkpoint, Guard | None]:
@@ -68,6 +81,8 @@ def wired_checkpoint(model: Any, clip: Any, vae: Any, patched: bool) -> Checkpoi
     ldm |= {} if vae is None else _vae_weights(vae)
     architecture = _architecture(ldm, model, list(encoders.values()))
     first, name = family.encoders[0].key, source.get("name", "the wired model")
+    if model.patches and model.patches_uuid != source.get("named_patches"):
+        name += " + other nodes' patches"
     weights, tokenizer = weights_from_ldm(name, ldm, architecture), getattr(clip.tokenizer, first).tokenizer
     layer = clip.layer_idx if patched and clip.layer_idx is not None else encoders[first].options_default[1]
     return _with_clip_skip(Checkpoint(name, architecture, weights, tokenizer, Schedule(torch.ones(1))), layer)
