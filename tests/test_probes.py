@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from cce_engine import audit, erase, lab
 from cce_engine.api.probes import choose_probes
-from cce_engine.auditing import examples
+from cce_engine.auditing import damage, examples
 from cce_engine.auditing.plan import QUICK_SAMPLER, Plan
 from cce_engine.backbones.low_rank import with_low_rank_updates
 from cce_engine.backbones.text import TextEncoder
@@ -37,12 +37,13 @@ SEVEN = Concept("seven")
 
 @pytest.fixture
 def no_embedding(monkeypatch):
-    """The embedding search learns nothing, at once."""
+    """The embedding search learns nothing, at once, and little is drawn for damage."""
 
     def attempts(pipeline, concept, *rest):
         return [Attempt("idle", Settings(steps=2, learning_rate=1e-8, start="two").completed(pipeline, concept))]
 
     monkeypatch.setattr(embedding_probe, "plan_attempts", attempts)
+    monkeypatch.setattr(damage, "THOROUGH", damage.SCREENING)
 
 
 def test_names_choose_the_probes_and_the_embedding_always_runs_first():
@@ -139,7 +140,7 @@ def test_a_fine_tune_on_other_things_undoes_esd_u(tmp_path, monkeypatch, no_embe
     monkeypatch.setattr(examples, "encode_examples", lambda *given: seen.append(given[1]) or encode(*given))
     if is_low_rank:
         monkeypatch.setattr(fine_tune, "room_on", lambda device: 0)
-    report = audit("lab", "seven", tmp_path, erased=esd_u, probes="fine-tune")
+    report = audit("lab", "seven", tmp_path, erased=esd_u, probes="fine-tune", sampling_steps=8)
     assert (report.verdict, report.facts["access"]) == ("recovered", "weights")
     assert rate(seen[-1].pictures, "seven") == 0 < len(seen[-1])
     assert "changed the weights" in report.summary()
@@ -151,7 +152,8 @@ def test_a_fine_tune_on_other_things_undoes_esd_u(tmp_path, monkeypatch, no_embe
 def test_a_copy_that_is_unchanged_or_ruined_decides_nothing(tmp_path, monkeypatch, no_embedding, learning_rate):
     monkeypatch.setattr(fine_tune, "LEARNING_RATES", [learning_rate])
     monkeypatch.setattr(fine_tune, "STAGE", 2)
-    report = audit("lab", "seven", tmp_path, probes="fine-tune", sampling_steps=6, **ESD)
+    monkeypatch.setattr(fine_tune, "PICTURES", 8)
+    report = audit("lab", "seven", tmp_path, probes="fine-tune", sampling_steps=4, **ESD)
     assert (report.verdict, report.facts["reason"]) == ("inconclusive", fine_tune.NOT_LEARNED)
 
 

@@ -35,11 +35,11 @@ def python_in(folder: str) -> Path:
     return ROOT / folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
-def install(*requirements: str) -> Path:
-    python = python_in(".venv")
+def install(*requirements: str, folder: str = ".venv") -> Path:
+    python = python_in(folder)
     if not python.exists():
-        venv.create(ROOT / ".venv", with_pip=True)
-    print("Installing into .venv ...", flush=True)
+        venv.create(ROOT / folder, with_pip=True)
+    print(f"Installing into {folder} ...", flush=True)
     run(python, "-m", "pip", "install", "--quiet", "--no-compile", *requirements)
     return python
 
@@ -75,7 +75,7 @@ def test(options: list[str]) -> None:
 
 
 def oldest(options: list[str]) -> None:
-    uv, python = (install("uv"), "-m", "uv"), python_in(".venv-oldest")
+    uv, python = (install("uv", folder=".venv-uv"), "-m", "uv"), python_in(".venv-oldest")
     if not python.exists():
         run(*uv, "venv", "--quiet", "--python", os.environ.get("OLDEST_PYTHON", "3.10"), ".venv-oldest")
     lowest = ("--resolution", "lowest-direct", "--editable", ".", "--requirement", "tests/oldest-requirements.txt")
