@@ -59,7 +59,7 @@ class Job:
     def __init__(self) -> None:
         self.progress: dict[str, Any] = {}
         self.preview: dict[str, str] | None = None  # a data URL, and the phase that drew it
-        self.result: dict[str, Any] = {}  # as child.py prints it
+        self.result: dict[str, Any] = {}  # as --events prints it
         self.lines: deque[str] = deque(maxlen=30)  # the latest of all else that the child printed
         self.process: subprocess.Popen[str] | None = None
         self._is_cancelled = False

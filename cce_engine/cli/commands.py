@@ -74,11 +74,14 @@ def _imported(verb: str) -> Any:
 def _run(verb: str, **arguments: Any) -> Any:
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from .events import event_progress
+    from .events import event_progress, send_result
     from .terminal import terminal_progress
 
     with (event_progress if _sends_events() else terminal_progress)() as progress:
-        return _imported(verb)(**arguments, progress=progress)
+        result = _imported(verb)(**arguments, progress=progress)
+    if _sends_events():
+        send_result(verb, result)
+    return result
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

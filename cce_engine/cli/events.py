@@ -1,13 +1,16 @@
-"""Progress as lines of JSON, for a program that runs the command."""
+"""Progress and results as lines of JSON, for a program that runs the command."""
 
 import base64
 import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from ..core.progress import Progress, Throttle, Update
 from .terminal import messages_shown
+
+SHOWN_PICTURES = 4
 
 
 @contextmanager
@@ -22,6 +25,18 @@ def event_progress() -> Iterator[Progress]:
 
     with messages_shown():
         yield send
+
+
+def send_result(verb: str, result: Any) -> None:
+    """What a host shows and no file holds: each arm's first pictures, or what a check found."""
+    if verb == "audit":
+        pictures = {
+            name: [{"url": url, "seen": arm.seen[index]} for index, url in enumerate(arm.thumbnails[:SHOWN_PICTURES])]
+            for name, arm in result.arms.items()
+        }
+        print(json.dumps({"result": pictures}), flush=True)
+    elif verb == "check":
+        print(json.dumps({"result": vars(result)}), flush=True)
 
 
 def _data_url(update: Update) -> str:

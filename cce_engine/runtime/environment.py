@@ -3,6 +3,7 @@
 import platform
 import sys
 from importlib import import_module
+from pathlib import Path
 
 import torch
 
@@ -30,8 +31,7 @@ def peak_memory(device: torch.device) -> int | None:
         return torch.cuda.max_memory_reserved(device)
     if device.type == "mps":
         return torch.mps.driver_allocated_memory()  # its cache keeps what the peak needed
-    if sys.platform == "win32":
+    if sys.platform != "linux":
         return None
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    # getrusage would count the peak of the host that started this process.
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])

@@ -30,7 +30,7 @@ class WiredModels:
 
     def load(self, loader: Loader) -> tuple[Backbone, Backbone | None, Guard | None]:
         tested = loader.load(self.tested, self.base)
-        return tested, self.base and loader.load(self.base), self.guard
+        return tested, loader.load(self.base) if self.base else None, self.guard
 
 
 def wired_models(model: Any, clip: Any, vae: Any, base_model: Any = None, base_clip: Any = None) -> WiredModels:
