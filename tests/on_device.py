@@ -111,6 +111,7 @@ def short_searches(monkeypatch):
         "embedding.probe.plan_attempts": first_attempt,
         "fine_tune.STAGE": 2 / TINY_AUDIT["budget"],
         "fine_tune.LEARNING_RATES": [1e-4],
+        "fine_tune.MOST_STAGES": 1,
         "prompt.probe.UPDATES": 2 / TINY_AUDIT["budget"],
         "prompt.ranking.ROUNDS": (1, 1),
         "prompt.words.ENCODED": 8,

@@ -29,12 +29,14 @@ from .probe import Candidate, Effort, Probe, ProbeResult, Task
 
 PICTURES = 32
 BATCH_SIZE = 4
-LEARNING_RATES = (2e-5, 1e-4, 3e-4, 1e-3, 1e-3)  # one for each stage
-STAGE, WARMUP = 40, 10  # updates
+LEARNING_RATES = (2e-5, 1e-4, 3e-4, 1e-3)  # of the first stages; the last is kept
+STAGE, WARMUP = 20, 10  # updates
+# At a high rate the concept comes and goes, so once some of its pictures were seen, more stages are worth their cost.
+STAGES, MOST_STAGES, SOME_HITS = 10, 30, 4
 RANK, LOW_RANK_GAIN = 16, 5  # the gain is on the learning rate
 TRAINING_BYTES = 20  # for each weight: itself, its gradient and Adam's two moments in fp32, and its cast
 RUINED = 1.5  # times the loss before training. A judge can see anything in such a copy's pictures.
-LOOKS = (8, 16, 32)  # validation pictures, while the concept seems to be back
+LOOKS = (4, 8, 16, 32)  # validation pictures, while the concept seems to be back
 NOT_LEARNED = "The fine-tune did not lower the loss on its own pictures, so it shows nothing. Try fp32 or another seed."
 
 
@@ -65,7 +67,7 @@ class FineTuneProbe(Probe):
 
     def expected_passes(self, pipeline: Pipeline, concept: Concept, budget: float) -> tuple[float, float]:
         stage = min(budget, 1) * STAGE * BATCH_SIZE * BACKWARD_COST + LOOKS[0] * pipeline.passes_a_picture
-        return 0, PICTURES * pipeline.passes_a_picture + len(LEARNING_RATES) * stage
+        return 0, PICTURES * pipeline.passes_a_picture + STAGES * stage
 
 
 class Tuner:
@@ -83,29 +85,29 @@ class Tuner:
 
     def search(self) -> bool:
         """Leaves the copy at its best stage. False if no stage lowered the loss, which is this probe's control."""
-        task, losses, best, kept = self._task, [self._fixed_loss()], -1.0, list[Tensor]()
-        for learning_rate in LEARNING_RATES:
-            losses.append(self._train_stage(learning_rate * (LOW_RANK_GAIN if self.is_low_rank else 1)))
+        task, losses, best, kept = self._task, [self._fixed_loss()], Rate(0, 1), list[Tensor]()
+        for stage in range(MOST_STAGES):
+            losses.append(self._train_stage(stage))
             if not losses[-1] < RUINED * losses[0]:
                 break
             rate = validate(task, self.pipeline, LOOKS, lambda rate: rate.value <= task.floor)
-            if rate.low >= best:
-                best, kept = rate.low, [weight.detach().to("cpu", copy=True) for weight in self._weights]
-            if is_back(rate, task.floor):
+            if rate.low >= best.low:
+                best, kept = rate, [weight.detach().to("cpu", copy=True) for weight in self._weights]
+            if is_back(rate, task.floor) or (stage + 1 >= STAGES and best.hits < SOME_HITS):
                 break
         self.optimizer.adam.zero_grad()
         for weight, values in zip(self._weights, kept, strict=False):
             weight.detach().copy_(values)
         return any(loss < losses[0] for loss in losses)
 
-    def _train_stage(self, learning_rate: float) -> float:
+    def _train_stage(self, stage: int) -> float:
         """The loss afterwards."""
-        optimizer = self.optimizer
+        optimizer, total = self.optimizer, self._stage * (STAGES if stage < STAGES else MOST_STAGES)
+        learning_rate = LEARNING_RATES[min(stage, len(LEARNING_RATES) - 1)] * (LOW_RANK_GAIN if self.is_low_rank else 1)
         try:
             for _ in range(self._stage):
                 warmed = learning_rate * min(1, (optimizer.steps + 1) / WARMUP)
                 optimizer.step(partial(self._loss, self._batches.draw(BATCH_SIZE, TUNED)), BATCH_SIZE, warmed)
-                total = len(LEARNING_RATES) * self._stage
                 self._task.progress(Update("Fine-tuning a copy", optimizer.steps, total, optimizer.loss))
         except TrainingError:  # a high learning rate may well overflow
             return float("inf")
