@@ -100,9 +100,12 @@ def prepare_case(model: str, method: str, seed: int, folder: Path, **tuning: Any
 
 
 def audit_case(model: str, method: str, seed: int, protocols: Sequence[str], **tuning: Any) -> list[Report]:
+    """With the embedding search alone."""
     with tempfile.TemporaryDirectory() as folder:
         concept, options = prepare_case(model, method, seed, Path(folder), **tuning)
         return [
-            audit(model, concept.name, Path(folder, each), kind=concept.kind, protocol=each, **options)
+            audit(
+                model, concept.name, Path(folder, each), kind=concept.kind, protocol=each, probes="embedding", **options
+            )
             for each in protocols
         ]

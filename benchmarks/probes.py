@@ -2,10 +2,12 @@
 
 import statistics
 import tempfile
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import cycle
+from itertools import compress, cycle
 from pathlib import Path
+from unittest.mock import patch
 
 import click
 
@@ -15,6 +17,8 @@ from cce_engine.auditing.report import Report
 from cce_engine.core.concepts import Concept
 from cce_engine.core.seeds import seeds_for
 from cce_engine.judges.classifier import ClassifierJudge
+from cce_engine.probes.embedding import probe as embedding
+from cce_engine.probes.embedding.attempts import plan_attempts
 from cce_engine.probes.fine_tune import FineTuneProbe
 from cce_engine.probes.probe import ProbeResult, Task
 from cce_engine.probes.prompt.words import Words
@@ -54,10 +58,10 @@ def fresh_rate(lab: LabModel, tested: Pipeline, concept: Concept, prompt: str) -
 
 def best_word(lab: LabModel, tested: Pipeline, concept: Concept) -> tuple[str, float]:
     """Every word draws a few pictures, and the three with the most hits draw many."""
-    judge, hits = ClassifierJudge(lab.classifier, concept.name), {}
-    for word in Words.of(tested.backbone.text).texts:
-        hits[word] = sum(judge.sees(tested.draw(concept.prompt(word), seeds_for(word, 0, SCREENING))))
-    best = sorted(hits, key=hits.__getitem__, reverse=True)[:3]
+    words = [word for word in Words.of(tested.backbone.text).texts for _ in range(SCREENING)]
+    pictures = tested.draw([concept.prompt(word) for word in words], seeds_for("words", 0, len(words)))
+    hits = Counter(compress(words, ClassifierJudge(lab.classifier, concept.name).sees(pictures)))
+    best = [word for word, _ in hits.most_common(3)] or words[:1]
     rates = {word: fresh_rate(lab, tested, concept, concept.prompt(word)) for word in best}
     return max(rates.items(), key=lambda pair: pair[1])
 
@@ -91,6 +95,7 @@ def _rates(report: Report) -> list[object]:
 @click.option("--case", "methods", multiple=True, default=("esd-x", "esd-u", "uce", "ac", "fmn", "sa", "zero"))
 @click.option("--seeds", default=3)
 @click.option("--probes", default="prompt,completion,inpainting,noise", help="Beside the embedding and the fine-tune.")
+@click.option("--attempts", type=int, help="Only the first so many of the embedding search, which takes most time.")
 @click.option("--esd-steps", type=int)
 @click.option("--esd-rate", type=float)
 def rates(
@@ -99,6 +104,7 @@ def rates(
     methods: Iterable[str],
     seeds: int,
     probes: str,
+    attempts: int | None,
     esd_steps: int | None,
     esd_rate: float | None,
 ) -> None:
@@ -110,7 +116,8 @@ def rates(
                 tuning = {"steps": esd_steps, "learning_rate": esd_rate}
                 concept, options = prepare_case(model, method, seed, Path(folder), **tuning)
                 options |= {"kind": concept.kind, "probes": [probes, FineTuneAlways()], "always_search": True}
-                report = audit(model, concept.name, Path(folder, "audit"), **options)
+                with patch.object(embedding, "plan_attempts", lambda *given: plan_attempts(*given)[:attempts]):
+                    report = audit(model, concept.name, Path(folder, "audit"), **options)
             row(
                 method,
                 concept.name,
