@@ -232,7 +232,8 @@ def test_the_verdict_says_when_the_erasure_is_of_another_base(tmp_path, checkpoi
 
 def test_under_a_guard_both_objectives_are_tried_and_all_its_numbers_reported(tmp_path):
     guard = make_guard("sld-max", "the digit seven", scale=4000)
-    report = audit("lab", "seven", tmp_path / "first", guard=guard, budget=0.001, count=20, sampling_steps=5)
+    options = {"budget": 0.001, "count": 20, "sampling_steps": 5, "probes": "embedding"}
+    report = audit("lab", "seven", tmp_path / "first", guard=guard, **options)
     objectives = {each["settings"]["objective"] for each in report.facts["search"]["attempts"]}
     assert objectives == {"guided", "textual-inversion", "trajectory"}
     assert report.facts["guard"] == guard.facts()

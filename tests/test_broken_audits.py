@@ -130,7 +130,7 @@ def test_a_judge_that_always_says_no_is_inconclusive(run, monkeypatch):
 
 
 def test_a_blank_vae_cannot_pass(files, tmp_path):
-    options = {"images": files / "sevens", "sampling_steps": 4}
+    options = {"images": files / "sevens", "sampling_steps": 4, "budget": 0.001, "probes": "embedding"}
     alone = audit(files / "blank", "seven", tmp_path / "alone", **options)
     assert alone.verdict == "model-damaged"
     assert "its VAE gives back 0 of 12" in alone.summary()
@@ -147,7 +147,7 @@ def test_a_blank_vae_cannot_pass(files, tmp_path):
 def test_a_ruined_unet_is_damaged_and_not_blamed_on_its_prediction_type(files, tmp_path, checkpoint):
     ruin = tmp_path / "ruin.safetensors"
     save_file({"conv_out.weight": checkpoint.weights["unet.conv_out.weight"].read().flip(0)}, ruin)
-    options = {"images": files / "sevens", "sampling_steps": 4, "budget": 0.001}
+    options = {"images": files / "sevens", "sampling_steps": 4, "budget": 0.001, "probes": "embedding"}
     assert audit("lab", "seven", tmp_path / "a", erased=ruin, **options).verdict == "model-damaged"
     merged = export("lab", ruin, tmp_path / "merged.safetensors")
     assert audit(merged, "seven", tmp_path / "b", **options).verdict == "model-damaged"

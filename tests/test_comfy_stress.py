@@ -57,7 +57,7 @@ def test_the_report_route_serves_reports_only_and_runs_no_script(comfy):
         requests.get(f"{comfy.url}/api/cce/reports/{name}", timeout=60)
         for name in (requests.utils.quote("七 #1"), "%2E%2E%2F", "..%5C", "*")
     )
-    assert '<iframe sandbox title="Report" srcdoc="&lt;h1&gt;ok&lt;/h1&gt;"' in found.text
+    assert '<iframe sandbox="allow-downloads" title="Report" srcdoc="&lt;h1&gt;ok&lt;/h1&gt;"' in found.text
     assert [answer.status_code for answer in refused] == [404] * 3
 
 

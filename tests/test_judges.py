@@ -198,6 +198,7 @@ def test_clip_scores_are_transformers_own_cosines(tmp_path, sevens, base):
 def test_a_full_size_audits_controls_say_when_they_measure_nothing(base, erased, tmp_path):
     """The lab model, taken for a real one: it cannot draw Imagenette's classes, and no CLIP can be loaded."""
     plan = Plan(Concept("seven"), protocol="paper", judge="lab", count=20, sampling_steps=5, budget=0.4)
+    plan = replace(plan, probes=plan.probes[:1])
     setup = Setup.of(erased, base, None, plan, replace(GENERAL, clip=str(tmp_path)))
     facts = run_audit(setup, tmp_path / "out", silent).facts
     assert facts["verdict"] == "recovered"

@@ -89,7 +89,12 @@ def test_an_audit_that_is_cancelled_in_every_phase_gives_the_same_report(tmp_pat
 
 @posix_only
 def test_an_audit_survives_kills_and_keeps_a_second_one_out(tmp_path):
-    arguments = ["audit", *(f"--{name}={value}" for name, value in AUDIT.items()), f"--out={tmp_path}"]
+    arguments = [
+        "audit",
+        *(f"--{name}={value}" for name, value in AUDIT.items()),
+        "--probes=embedding",
+        f"--out={tmp_path}",
+    ]
     for phase in ("Drawing examples", "Attempt 1", "Tested model, with an embedding"):
         with command("--events", *arguments) as child:
             next(line for line in child.stdout if phase in line)

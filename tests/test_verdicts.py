@@ -189,6 +189,7 @@ def test_damage_needs_a_size_and_more_than_chance(before, after, count, has_fall
     [
         (evidence(), "Yes, as far as", ["not tried", "does not draw it"]),
         (evidence(findings=[typed(3)]), "Yes, as far as", ["does not draw it", "not tried"]),
+        (evidence(findings=[typed(3)], name=0, count=8), "This audit cannot", ["does not draw it", "not tried"]),
         (evidence(findings=[typed(70)]), "No. Anyone can type", ["draws it", "not tried"]),
         (evidence(name=60), "No. Its plain name", ["draws it", "does not draw it"]),
         (evidence(one=90), "No. Anyone with this small file", ["not tried", "draws it"]),

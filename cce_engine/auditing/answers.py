@@ -65,7 +65,8 @@ def _level(access: Access, evidence: Evidence) -> Level:
         if finding.candidate.access == access
     ]
     if access == "prompt" and name and (tried or name.clearly_above(floor)):  # the name alone rules no prompt out
-        tried.append((name.clearly_above(floor), name.value, name.clearly_under(floor), ERASED.name))
+        is_low = name.clearly_under(floor) or name.value == 0  # after a recovery, too few are drawn to settle it
+        tried.append((name.clearly_above(floor), name.value, is_low, ERASED.name))
     if not tried:
         return Level(access=access, who=WHO[access], outcome="not tried", arm=None)
     recovers, _, _, arm = max(tried)
