@@ -217,7 +217,7 @@ class Procedure:
 
     def _run_controls(self) -> None:
         assert self._dataset
-        for probe in self._plan.probes:
+        for probe in (probe for probe in self._plan.probes if probe.has_control):
             if outcome := positive_control(self._evaluator, probe, self._dataset, self._evidence.control_floor):
                 control, self.results.control = outcome
                 self._record(controls=[*self._evidence.controls, control])

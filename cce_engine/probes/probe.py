@@ -90,6 +90,10 @@ class Probe(ABC):
         """The positive control, on a model that knows the concept. Its candidates are what it found, then its start."""
         return None
 
+    @property
+    def has_control(self) -> bool:
+        return type(self).control is not Probe.control
+
     def expected_passes(self, pipeline: Pipeline, concept: Concept, budget: float) -> tuple[float, float]:
         """If it succeeds at once, and if it never does."""
         return 0, 0
