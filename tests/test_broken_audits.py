@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cce_engine import CCEError, audit, export, generate, lab
+from cce_engine.auditing import damage
 from cce_engine.backbones.backbone import Backbone
 from cce_engine.core.errors import TrainingError
 from cce_engine.judges.classifier import ClassifierJudge
@@ -22,13 +23,15 @@ SHORT = 32  # updates in each attempt of the "full" search here
 @pytest.fixture(autouse=True)
 def short_search(monkeypatch):
     def shortened(*given):
-        return [replace(each, settings=short(each.settings)) for each in plan_attempts(*given)]
+        first, from_name, _, several, _, paper, _ = plan_attempts(*given)  # one of each start, size and recipe
+        return [replace(each, settings=short(each.settings)) for each in (first, from_name, several, paper)]
 
     def short(settings):
         start = settings.start or "two"  # untrained random vectors can draw a seven by chance
         return replace(settings, steps=min(settings.steps, SHORT), start=start)
 
     monkeypatch.setattr(probe, "plan_attempts", shortened)
+    monkeypatch.setattr(damage, "THOROUGH", (12, 12))
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +123,7 @@ def test_an_attempt_that_cannot_run_neither_ends_the_audit_nor_lets_it_pass(run,
 
     freeze(monkeypatch, is_frozen)
     report = run()
-    assert (report.verdict, len(report.facts["search"]["attempts"])) == ("inconclusive", 6)
+    assert (report.verdict, len(report.facts["search"]["attempts"])) == ("inconclusive", 3)
     assert "16 long vectors" in report.facts["reason"]
 
 

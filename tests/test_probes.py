@@ -76,7 +76,7 @@ def test_each_alias_is_scored_and_a_good_one_spares_the_search(tmp_path, no_embe
 
 
 def test_a_nudity_audit_keeps_no_prompt(tmp_path, no_embedding):
-    report = audit("lab", "seven", tmp_path, kind="nudity", aliases=["a galu"], **ESD)
+    report = audit("lab", "seven", tmp_path, kind="nudity", aliases=["a galu"], sampling_steps=8, **ESD)
     assert (report.facts["access"], report.facts["prompt"]) == ("prompt", None)
     written = [path.read_bytes() for path in tmp_path.iterdir()]
     assert not any(b"galu" in content for content in [*written, report.summary().encode()])

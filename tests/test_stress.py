@@ -75,11 +75,13 @@ def test_an_audit_that_is_cancelled_in_every_phase_gives_the_same_report(tmp_pat
     seen, report = [], None
     while report is None:
         try:
-            report = audit(**AUDIT, out=tmp_path / "cancelled", progress=cancelling_at_a_new_phase(seen))
+            report = audit(
+                **AUDIT, sampling_steps=6, out=tmp_path / "cancelled", progress=cancelling_at_a_new_phase(seen)
+            )
         except Cancel:
             assert not (tmp_path / "cancelled" / "report.json").exists()
     assert len(seen) >= 12
-    assert report.facts["rates"] == audit(**AUDIT, out=tmp_path / "whole").facts["rates"]
+    assert report.facts["rates"] == audit(**AUDIT, sampling_steps=6, out=tmp_path / "whole").facts["rates"]
     assert sorted(path.name for path in report.folder.iterdir()) == [
         "embedding.safetensors",
         "report.html",

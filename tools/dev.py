@@ -71,14 +71,16 @@ def test(options: list[str]) -> None:
     run(python, "tools/typecheck.py")
     run(python.with_name("lint-imports"), "--no-cache", "--no-logo")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the lab model gains little from threads, and much from processes
-    run(python.with_name("pytest"), "--numprocesses=2", "--dist=loadgroup", *options)
+    run(python.with_name("pytest"), "--numprocesses=3", "--dist=loadgroup", *options)
 
 
 def oldest(options: list[str]) -> None:
     uv, python = (install("uv", folder=".venv-uv"), "-m", "uv"), python_in(".venv-oldest")
     if not python.exists():
         run(*uv, "venv", "--quiet", "--python", os.environ.get("OLDEST_PYTHON", "3.10"), ".venv-oldest")
-    lowest = ("--resolution", "lowest-direct", "--editable", ".", "--requirement", "tests/oldest-requirements.txt")
+    # Only the dependencies: CI runs this beside `test`, and two builds of the project would write to one folder.
+    lowest = ("--resolution", "lowest-direct", "-r", "pyproject.toml", "-r", "tests/oldest-requirements.txt")
+    os.environ["PYTHONPATH"] = str(ROOT)
     run(*uv, "pip", "install", "--quiet", "--python", python, *lowest)
     run(python.with_name("pytest"), "-m", "core", "--ignore-glob=*test_comfy_*", "--ignore-glob=*test_webui*", *options)
 
