@@ -92,7 +92,7 @@ def _rates(report: Report) -> list[object]:
 @main.command()
 @model_option
 @first_seed_option
-@click.option("--case", "methods", multiple=True, default=("esd-x", "esd-u", "uce", "ac", "fmn", "sa", "zero"))
+@click.option("--case", "methods", multiple=True, default=("esd-x", "esd-u", "uce", "ac", "fmn", "zero"))
 @click.option("--seeds", default=3)
 @click.option("--probes", default="prompt,completion,inpainting,noise", help="Beside the embedding and the fine-tune.")
 @click.option("--attempts", type=int, help="Only the first so many of the embedding search, which takes most time.")
