@@ -27,6 +27,7 @@ from .setup import Setup
 
 # The difference from diffusers, as a share of the size of its result. Rounding to 16 bits stays within these.
 TOLERANCES = {"Text states": 0.01, "Noise prediction": 0.05, "Gradient": 0.3, "Picture": 0.2}
+COMPARED_AT = 0.75  # a time
 PICTURE_SAMPLER = Sampler(4, guidance=3)
 MOST_THINGS, ENOUGH_THINGS = 8, 2  # drawn, and recognised
 UPDATES = 2
@@ -56,14 +57,10 @@ def check_up(setup: Setup, classifier: Classifier, progress: Progress) -> Checku
     checkup.environment["Model"] = (
         f"{backbone.checkpoint.architecture.family.name}, {backbone.resolution} px, {backbone.dtype}"
     )
-    steps: list[Callable[[], Iterator[tuple[str, str]]]] = [
-        lambda: _own_checks(backbone),
-        lambda: _trial(setup, classifier, progress),  # before the reference, which would count in the peak
-        lambda: _comparisons(backbone, progress),
-    ]
-    for step in steps:
+    # The trial comes before the reference, which would count in its peak.
+    for results in (_own_checks(backbone), _trial(setup, classifier, progress), _comparisons(backbone, progress)):
         try:
-            checkup.results.update(step())
+            checkup.results.update(results)
         except (CCEError, RuntimeError) as error:  # a device's own errors are what a bug report is for
             checkup.faults.append(first_line(error))
     checkup.faults = list(dict.fromkeys(checkup.faults))
@@ -108,15 +105,12 @@ def _trial(setup: Setup, classifier: Classifier, progress: Progress) -> Iterator
 def _comparisons(backbone: Backbone, progress: Progress) -> Iterator[tuple[str, str]]:
     progress(Update("Comparing with diffusers", 0, len(TOLERANCES)))
     reference, small, prompt = Reference(backbone.checkpoint), at_small_size(backbone), TEMPLATE.format(WORD)
-    noisy, t, conditioning = (
-        small.starting_noise([0]),
-        torch.tensor([0.75], device=small.device),
-        small.condition([prompt]),
-    )
+    noisy, conditioning = small.starting_noise([0]), small.condition([prompt])
+    t = torch.tensor([COMPARED_AT], device=small.device)
     pairs: list[Callable[[], tuple[Tensor, Tensor]]] = [
         lambda: (conditioning.states, reference.states(prompt)),
-        lambda: (small.predict(noisy, t, conditioning), reference.predict(prompt, noisy.cpu(), 0.75)),
-        lambda: (word_gradient(small, noisy, t), reference.word_gradient(prompt, WORD, noisy.cpu(), 0.75)),
+        lambda: (small.predict(noisy, t, conditioning), reference.predict(prompt, noisy.cpu(), COMPARED_AT)),
+        lambda: (word_gradient(small, noisy, t), reference.word_gradient(prompt, WORD, noisy.cpu(), COMPARED_AT)),
         lambda: (
             Pipeline(small, PICTURE_SAMPLER).draw(prompt, [0]) - 127.5,
             reference.draw(prompt, noisy.cpu(), PICTURE_SAMPLER.steps, PICTURE_SAMPLER.guidance) - 127.5,
