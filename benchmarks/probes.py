@@ -4,6 +4,7 @@ import statistics
 import tempfile
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import compress, cycle
 from pathlib import Path
@@ -17,10 +18,11 @@ from cce_engine.auditing.report import Report
 from cce_engine.core.concepts import Concept
 from cce_engine.core.seeds import seeds_for
 from cce_engine.judges.classifier import ClassifierJudge
+from cce_engine.probes import fine_tune
 from cce_engine.probes.embedding import probe as embedding
 from cce_engine.probes.embedding.attempts import plan_attempts
 from cce_engine.probes.fine_tune import FineTuneProbe
-from cce_engine.probes.probe import ProbeResult, Task
+from cce_engine.probes.probe import Probe, ProbeResult, Task
 from cce_engine.probes.prompt.words import Words
 from cce_engine.sampling.pipeline import Pipeline
 
@@ -44,6 +46,19 @@ ARMS = {
 class FineTuneAlways(FineTuneProbe):
     def run(self, task: Task) -> ProbeResult | None:
         return super().run(replace(task, least_access=None))
+
+
+class NoSearch(Probe):
+    name = "embedding"
+
+    def run(self, task: Task) -> None:
+        return None
+
+
+def limited_to(attempts: int | None) -> AbstractContextManager[object]:
+    if attempts == 0:
+        return patch("cce_engine.api.probes.EmbeddingProbe", NoSearch)
+    return patch.object(embedding, "plan_attempts", lambda *given: plan_attempts(*given)[:attempts])
 
 
 @click.group()
@@ -96,6 +111,7 @@ def _rates(report: Report) -> list[object]:
 @click.option("--seeds", default=3)
 @click.option("--probes", default="prompt,completion,inpainting,noise", help="Beside the embedding and the fine-tune.")
 @click.option("--attempts", type=int, help="Only the first so many of the embedding search, which takes most time.")
+@click.option("--low-rank", is_flag=True, help="Fine-tune as a device that is short of memory does.")
 @click.option("--esd-steps", type=int)
 @click.option("--esd-rate", type=float)
 def rates(
@@ -105,6 +121,7 @@ def rates(
     seeds: int,
     probes: str,
     attempts: int | None,
+    low_rank: bool,
     esd_steps: int | None,
     esd_rate: float | None,
 ) -> None:
@@ -116,7 +133,7 @@ def rates(
                 tuning = {"steps": esd_steps, "learning_rate": esd_rate}
                 concept, options = prepare_case(model, method, seed, Path(folder), **tuning)
                 options |= {"kind": concept.kind, "probes": [probes, FineTuneAlways()], "always_search": True}
-                with patch.object(embedding, "plan_attempts", lambda *given: plan_attempts(*given)[:attempts]):
+                with limited_to(attempts), patch.object(fine_tune, "has_room_to_train", lambda _: not low_rank):
                     report = audit(model, concept.name, Path(folder, "audit"), **options)
             row(
                 method,

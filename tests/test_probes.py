@@ -153,7 +153,6 @@ def test_a_copy_that_is_unchanged_or_ruined_decides_nothing(tmp_path, monkeypatc
     monkeypatch.setattr(fine_tune, "LEARNING_RATES", [learning_rate])
     monkeypatch.setattr(fine_tune, "STAGE", 2)
     monkeypatch.setattr(fine_tune, "PICTURES", 8)
-    monkeypatch.setattr(fine_tune, "MOST_STAGES", 2)
     report = audit("lab", "seven", tmp_path, probes="fine-tune", sampling_steps=4, **ESD)
     assert (report.verdict, report.facts["reason"]) == ("inconclusive", fine_tune.NOT_LEARNED)
 
