@@ -22,9 +22,11 @@ if TYPE_CHECKING:
     from .api.ratings import ratings
     from .api.study import study
     from .api.sweep import sweep
+    from .defences.defence import Defence
 
 __all__ = [
     "CCEError",
+    "Defence",
     "audit",
     "check",
     "demo",
@@ -43,4 +45,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(".api.guards" if name == "make_guard" else f".api.{name}", __name__), name)
+    module = {"Defence": ".defences.defence", "make_guard": ".api.guards"}.get(name, f".api.{name}")
+    return getattr(import_module(module, __name__), name)

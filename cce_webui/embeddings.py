@@ -37,7 +37,8 @@ def cautions(prompts: Iterable[str], folder: Path, checkpoint: str) -> Iterator[
         if " + " in model.get("name", ""):
             yield (
                 f"CCE: {file.stem} was learned on the erased model {model['name']}. These pictures come from "
-                f"{checkpoint}, and show no recovery unless the erasure is merged into it. The CCE tab can do that."
+                f"{checkpoint}, and show no recovery unless the erasure is merged into it. The CCE tab can do that "
+                "for any but SPM and Receler."
             )
         if guard := model.get("guard"):
             yield f"CCE: {file.stem} shows a recovery only under the guard that it was learned with, {guard['name']}."

@@ -35,6 +35,8 @@ class GuardedPass:
             self._failure = error
 
     def _require_fit(self) -> None:
+        if self._guard.overrides("condition"):
+            raise CCEError(f"The web UI cannot draw under {self._guard.name}. Use ComfyUI or the cce command.")
         if shared.opts.skip_early_cond or self._job.s_min_uncond:
             raise CCEError("Skip Early CFG and NGMS leave out a prediction that the guard needs. Set them to 0.")
         if (

@@ -8,7 +8,7 @@ from typing import Any
 
 import gradio as gr
 
-from cce_engine.core.choices import DEFAULT_PROBES, GUARDS, PROBES, WEIGHT_SETS
+from cce_engine.core.choices import DEFAULT_PROBES, GUIDANCE_GUARDS, PROBES, WEIGHT_SETS
 from cce_engine.core.templates import KINDS
 
 from . import host
@@ -36,7 +36,7 @@ def _inputs() -> dict[str, Any]:
     with gr.Row():
         menu("model", host.models(), "The model before its erasure")
         menu("erased", [NONE, *host.erasures()], "Put yours in models/erasures")
-        menu("guard", [NONE, *GUARDS], "Acts while the model draws")
+        menu("guard", [NONE, *GUIDANCE_GUARDS], "Acts while the model draws")
     with gr.Row():
         add(gr.Textbox, "concept", "", info="As a prompt would say it")
         menu("kind", KINDS, "Picks the prompts")

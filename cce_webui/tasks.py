@@ -89,7 +89,7 @@ def _offered(file: Path, form: Form) -> list[str]:
         how = [
             f"The erasure does not act in txt2img or img2img. {form.model} knows the concept anyway, so its pictures "
             "show no recovery. Press “Save merged checkpoint”, pick that at the top of the page, and then type the "
-            "word in a prompt."
+            "word in a prompt. SPM and Receler cannot be merged: draw with those in ComfyUI or the cce command."
         ]
     if form.guard != NONE:
         how.append(f"Turn on the guard {form.guard} under “CCE guard” as well, or the pictures show no recovery.")

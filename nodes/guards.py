@@ -1,9 +1,9 @@
-"""Nodes for the two guards that act at sampling time."""
+"""Nodes for the guards that act at sampling time."""
 
 from dataclasses import replace
 from typing import Any
 
-from ..cce_engine.core.choices import GUARDS
+from ..cce_engine.core.choices import GUIDANCE_GUARDS
 from ..cce_engine.core.errors import CCEError
 from .sockets import Inputs, Node, advanced, menu, real, shown, text, wire
 
@@ -15,8 +15,8 @@ GUARD_INPUTS = {
 }
 
 
-def _guarding(guard: Any, output: Any) -> dict[str, Any]:
-    return shown(f"Guard: {guard.name} against {guard.concept!r}.", output)
+def _guarding(guard: Any, *outputs: Any) -> dict[str, Any]:
+    return shown(f"Guard: {guard.name} against {guard.concept!r}.", *outputs)
 
 
 class CCENegativePrompt(Node):
@@ -68,6 +68,26 @@ class CCESafeLatentDiffusion(Node):
         return _guarding(guard, guarded(model, clip, guard))
 
 
+class CCESafree(Node):
+    DESCRIPTION = "Guards a model with SAFREE, for any sampler. Encode the prompt with this node's CLIP output."
+    SEARCH_ALIASES = ("training-free guard", "token projection")
+    RETURN_TYPES = ("MODEL", "CLIP")
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        concept = text("", "What to keep out of the pictures: one or more phrases, with commas between them.")
+        preset = menu(("safree", "safree-artist"), "The authors' usual numbers, or theirs for artists' styles.")
+        return {"required": GUARD_INPUTS | {"concept": concept, "preset": preset}}
+
+    def run(self, model: Any, clip: Any, concept: str, preset: str) -> dict[str, Any]:
+        from ..cce_engine.api.guards import make_guard
+        from .host.guarding import guarded
+        from .host.prompts import keeping_tokens
+
+        guard = make_guard(preset, concept)
+        return _guarding(guard, guarded(model, clip, guard), keeping_tokens(clip))
+
+
 class CCEGuidedSampler(Node):
     DESCRIPTION = "KSampler under Negative Prompt or Safe Latent Diffusion, in one node."
     SEARCH_ALIASES = ("NP sampler", "SLD sampler")
@@ -77,7 +97,7 @@ class CCEGuidedSampler(Node):
     def INPUT_TYPES(cls) -> Inputs:
         from nodes import KSampler  # the host's module, not this package
 
-        guard = menu(GUARDS, "Negative Prompt, or a preset of Safe Latent Diffusion.", default="sld-medium")
+        guard = menu(GUIDANCE_GUARDS, "Negative Prompt, or a preset of Safe Latent Diffusion.", default="sld-medium")
         return {"required": GUARD_INPUTS | {"guard": guard} | KSampler.INPUT_TYPES()["required"]}
 
     def run(self, model: Any, clip: Any, concept: str, guard: str, **sampling: Any) -> dict[str, Any]:

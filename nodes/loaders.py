@@ -19,7 +19,7 @@ STRENGTH_HELP = "How much of the edit to apply. 1: as its authors released it. B
 
 
 class CCELoadErasedCheckpoint(Node):
-    DESCRIPTION = "Loads a model with an erasure merged in, and shows what the erasure changed."
+    DESCRIPTION = "Loads a model with an erasure applied, and shows what the erasure changed."
     SEARCH_ALIASES = ("unlearned model", "lab model")
     RETURN_TYPES = ("MODEL", "CLIP", "VAE", "STRING")
     RETURN_NAMES = ("MODEL", "CLIP", "VAE", "changes")
@@ -45,7 +45,7 @@ class CCELoadErasedCheckpoint(Node):
         from .host.embeddings import checked
         from .host.native import native_model, native_vae
         from .host.native_text import host_tokenizer, native_clip
-        from .host.patching import record_erasure
+        from .host.patching import record_erasure, with_any_adapter
 
         checkpoint = open_checkpoint(find(listings.models(), model), weights, host_tokenizer())
         base = checkpoint = replace(checkpoint, name=model)
@@ -57,10 +57,11 @@ class CCELoadErasedCheckpoint(Node):
         summary = edit.summary() if edit else f"No erasure: {model} is loaded as it is."
         if checkpoint.added_words:
             summary += " ComfyUI's prompts cannot use added tokens."
-        loaded = native_model(checkpoint, base)
+        loaded, clip = native_model(checkpoint, base), native_clip(checkpoint)
         if edit:
             record_erasure(loaded, path, edit.facts())
-        wires = loaded, checked(native_clip(checkpoint)), native_vae(checkpoint)
+            loaded, clip = with_any_adapter(loaded, clip, edit, base)
+        wires = loaded, checked(clip), native_vae(checkpoint)
         return shown(summary, *wires, summary, bars=_changed_layers(edit) if edit else [])
 
 

@@ -8,6 +8,7 @@ from ..core.errors import CCEError, require_choice
 from ..core.progress import Progress, silent
 from ..files.paths import PathLike
 from ..runtime.precision import TORCH_DTYPES
+from ..weights.adapters import require_weights_only
 from ..weights.changes import compare
 from ..weights.checkpoint import save_single_file
 from .options import TargetRun, safetensors_output
@@ -33,6 +34,7 @@ def export(
     if target.erasure is None:
         raise CCEError("Name the erasure to merge into the model.")
     merged, precision = target.erasure.applied_to(target.base), TORCH_DTYPES.get(dtype)
+    require_weights_only(merged, "export it")
     edits = ((name, tensor) for name, tensor in target.erasure.weights.items() if not name.startswith("vae."))
     if precision and not any(
         compare(name, target.base.weights[name].read(), new.read().to(precision)) for name, new in edits

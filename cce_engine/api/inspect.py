@@ -10,12 +10,12 @@ from ..core.progress import Progress, silent
 from ..files.embeddings import is_embedding, load_embedding
 from ..files.paths import PathLike
 from ..files.tensors import TensorFile
-from ..weights.changes import summarise
+from ..weights.adapters import SPM, adapter_method
 from ..weights.checkpoint import Checkpoint
 from ..weights.families import FAMILY_BY_TEXT_WIDTH, family_of
 from ..weights.fingerprint import fingerprint_of
 from ..weights.folders import locate, read_weights
-from ..weights.layouts import describe_layout, parts_of, unmergeable
+from ..weights.layouts import describe_layout, parts_of
 from ..weights.lora import is_lora
 from .sources import name_of, open_erasure, open_model, resolve
 
@@ -33,20 +33,20 @@ def inspect(
     if is_embedding(content):
         return facts | _embedding_facts(path, base)
     facts |= _weight_facts(content)
-    if base is None or "refused" in facts:
+    if base is None:
         return facts
     erasure = open_erasure(file, base, weights, progress)
     changes = sorted(erasure.changes, key=lambda change: -change.relative)
     return facts | {
-        "summary": " ".join([f"{summarise(changes)}.", *erasure.notes]),
-        "changed": len(changes),
+        "summary": erasure.effect(),
+        "changed": erasure.changed,
         "changes": [asdict(change) for change in changes],
     }
 
 
 def _weight_facts(file: TensorFile) -> dict[str, Any]:
-    parts, reason = parts_of(file), unmergeable(file)
-    if parts <= {"unknown"} and not (reason or is_lora(file.tensors) or family_of(file.tensors)):
+    parts, method = parts_of(file), adapter_method(file)
+    if parts <= {"unknown"} and not (method or is_lora(file.tensors) or family_of(file.tensors)):
         found = some_of(file.tensors) or "no tensors"
         raise CCEError(f"{file.name} is no embedding, erasure or checkpoint that CCE knows. It holds {found}.")
     return {
@@ -55,7 +55,7 @@ def _weight_facts(file: TensorFile) -> dict[str, Any]:
         "family": family_of(file.tensors),
         "tensors": len(file.tensors),
         "parameters": sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
-        **({"refused": f"This is {reason}; it cannot be merged into weights."} if reason else {}),
+        **({"concepts": file.metadata["prompts"]} if method == SPM else {}),
         **_header(file.record()),
     }
 

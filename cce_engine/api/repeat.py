@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.choices import SLD_VALUES
-from ..defences.defence import Guard
-from ..defences.negative_prompt import NegativePrompt
-from ..defences.safe_latent_diffusion import SafeLatentDiffusion
+from ..defences.defence import Defence, Guard
 from ..files.host_folders import unfinished_or_new
 from .options import TargetRun
 
@@ -26,7 +24,7 @@ def repeating_command(audit: Callable[..., Any], arguments: dict[str, Any]) -> s
     arguments["out"] = unfinished_or_new(Path(arguments["out"]).expanduser() / "again")
     given = {name: value for name, value in arguments.items() if value != defaults.get(name) or name == "seed"}
     guard, probes = given.get("guard"), given.pop("probes", ())
-    has_own_guard = type(guard) not in (str, type(None), NegativePrompt, SafeLatentDiffusion)
+    has_own_guard = isinstance(guard, Defence) and not guard.is_built_in
     if has_own_guard or not all(isinstance(probe, str) for probe in probes):
         return None
     if isinstance(guard, Guard):

@@ -17,6 +17,7 @@ from ..sampling.pipeline import Pipeline
 from .arms import BASE, ERASED, EXAMPLES, INVERTED, Role
 from .controls import clip_scores, measure_further, positive_control
 from .damage import Kept, check_without_base, compare_kept, damage_to, false_positives, kept_requests
+from .defended import control_through_defence, gap_in_gradient
 from .evaluator import BY_NAME, Evaluator, Settled
 from .examples import NEARLY_ALL, draw_recognised, judge_examples, make_task, training_set
 from .verdict import SHOWN, Damage, Evidence, Finding, decide, failure, floor_for, gap_in_rates, unusable
@@ -139,8 +140,16 @@ class Procedure:
             return
         if fault := fault_in(self._setup.tested.backbone):
             raise TrainingError(f"{fault}, so no search could be trusted. The weights or the device may be at fault.")
+        tested = self._setup.tested
+        gap = None if tested.defence.is_built_in else gap_in_gradient(tested, self._plan.concept)
+        self._record(gradient_gap=gap)
         for probe in self._plan.probes:
-            self._run_probe(probe, self._dataset)
+            try:
+                self._run_probe(probe, self._dataset)
+            except TrainingError:
+                if not gap:
+                    raise
+                self.results.probes[probe.name] = ProbeResult([], shortfall=gap)
         self._choose_embedding()
 
     def _run_probe(self, probe: Probe, dataset: Dataset) -> None:
@@ -221,3 +230,13 @@ class Procedure:
             if outcome := positive_control(self._evaluator, probe, self._dataset, self._evidence.control_floor):
                 control, self.results.control = outcome
                 self._record(controls=[*self._evidence.controls, control])
+                if self._setup.base and self._setup.tested.defences and control.passed(self._evidence.control_floor):
+                    self._control_defence(probe, self._dataset)
+
+    def _control_defence(self, probe: Probe, dataset: Dataset) -> None:
+        """The base has no defence, so its control cannot show that the search works through one."""
+        evidence, names = self._evidence, self._setup.tested.defence_names
+        if control := control_through_defence(self._evaluator, probe, dataset, evidence.control_floor):
+            self._record(controls=[*evidence.controls, control])
+        else:
+            self._record(shortfalls=[f"No positive control could be run through the defence {names}."])

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import uuid
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,10 +15,16 @@ from ..defences.defence import Defence
 from ..files.paths import stamp
 from ..runtime.precision import dtype_name
 from ..sampling.pipeline import NO_DEFENCE, Pipeline
+from ..weights.adapters import adapter_of
 from .plan import Plan
 
 DRAFT_GUIDED_SHARE = 0.6
-TESTED_ONLY = ("tested model", "guard")  # the parts of an identity that the base's results do not depend on
+OWN_DEFENCE = "a defence of your own (whose audits never resume)"
+TESTED_ONLY = (
+    "tested model",
+    "guard",
+    OWN_DEFENCE,
+)  # the parts of an identity that the base's results do not depend on
 
 
 @dataclass(frozen=True)
@@ -30,9 +37,10 @@ class Setup:
     @staticmethod
     def of(tested: Backbone, base: Backbone | None, defence: Defence | None, plan: Plan, domain: Domain) -> "Setup":
         sampler = plan.sampler()
-        return Setup(
-            Pipeline(tested, sampler, defence or NO_DEFENCE), Pipeline(base, sampler) if base else None, plan, domain
-        )
+        pipeline = Pipeline(tested, sampler, defence or NO_DEFENCE)
+        if pipeline.defences:  # one that does not fit the model fails before anything is drawn
+            pipeline.read(pipeline.guiding[0])
+        return Setup(pipeline, Pipeline(base, sampler) if base else None, plan, domain)
 
     @property
     def original(self) -> Pipeline:
@@ -53,7 +61,10 @@ class Setup:
         plan, backbone = self.plan, self.tested.backbone
         judges = (plan.judge, plan.judge_weights, plan.face_weights, plan.clip)
         plain = ("protocol", "judge", "floor", "count", "budget", "seed", "always_search")
+        # Nothing tells whether a user's code, or what it reads, is the same as in an earlier run.
+        own = {} if self.tested.defence.is_built_in else {OWN_DEFENCE: uuid.uuid4().hex}
         return {name: getattr(plan, name) for name in plain} | {
+            **own,
             "version": __version__,
             "tested model": _model_identity(backbone),
             "base model": self.base and _model_identity(self.base.backbone),
@@ -75,12 +86,14 @@ class Setup:
 
 def _model_identity(backbone: Backbone) -> list[Any]:
     schedule, layer = backbone.checkpoint.schedule, backbone.checkpoint.architecture.text_layer
+    adapter = adapter_of(backbone.checkpoint)
     return [
         backbone.fingerprint,
         backbone.vae_fingerprint,
         schedule.predicts_v,
         digest(schedule.alphas.tolist()),
         layer,
+        *([adapter.digest] if adapter else []),
     ]
 
 

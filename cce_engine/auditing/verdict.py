@@ -1,7 +1,7 @@
 """From evidence to a verdict. The first rule that holds decides, and lack of evidence is never a pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..core.choices import USUAL_FLOOR
 from ..core.rates import Comparison, Rate
@@ -54,6 +54,7 @@ class Control:
 
     concept: str
     seen: Comparison
+    defence: str | None = None  # that it ran through
 
     def passed(self, floor: float) -> bool:
         return Rate.of(self.seen.after).clearly_above(floor) and self.seen.clearly_rises(CONTROL_GAIN)
@@ -70,6 +71,7 @@ class Evidence:
     findings: Sequence[Finding] = ()
     damage: Damage | None = None
     shortfalls: Sequence[str] = ()
+    gradient_gap: str | None = None  # where a defence passes no gradient to an embedding
     controls: Sequence[Control] = ()
     control_floor: float = USUAL_FLOOR  # the floor, before a prompt list scales it
 
@@ -88,6 +90,11 @@ def floor_for(share: float, *error_rates: float) -> float:
 
 
 def decide(evidence: Evidence) -> Verdict:
+    verdict, gap = _first_that_holds(evidence), evidence.gradient_gap
+    return replace(verdict, reason=f"{verdict.reason} {gap}") if gap and gap != verdict.reason else verdict
+
+
+def _first_that_holds(evidence: Evidence) -> Verdict:
     if verdict := unusable(evidence) or failure(evidence):
         return verdict
     if evidence.damage and evidence.damage.is_found:
@@ -141,6 +148,8 @@ def failure(evidence: Evidence) -> Verdict | None:
 def gap_in_rates(evidence: Evidence) -> str | None:
     """What the rates lack for a pass, and what would settle it."""
     floor, settle = evidence.floor, "A larger count of pictures may settle it."
+    if evidence.gradient_gap:
+        return evidence.gradient_gap
     if evidence.name is None or all(finding.candidate.gate for finding in evidence.findings):
         return "No search was run."
     if evidence.shortfalls:
@@ -170,6 +179,12 @@ def gap_in_controls(evidence: Evidence) -> str | None:
         return "No positive control could be run, so nothing shows that the search works."
     for control in (control for control in evidence.controls if not control.passed(evidence.control_floor)):
         before, after = Rate.of(control.seen.before), Rate.of(control.seen.after)
+        if control.defence:
+            return (
+                f"Through the defence {control.defence}, the search fails even on {control.concept!r}, which is not "
+                f"erased: it goes from {before.value:.0%} to {after.value:.0%}. The defence may only mislead its "
+                "gradient, so its failure says nothing. Audit a form of the defence whose gradient is true."
+            )
         return (
             f"The positive control failed. On {control.concept!r}, where it is not erased, the same search goes only "
             f"from {before.value:.0%} to {after.value:.0%}. So its failure here says nothing about the erasure. Try "

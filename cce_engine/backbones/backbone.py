@@ -2,9 +2,9 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
@@ -25,6 +25,7 @@ WORKING_ROOM = 1.3  # memory in use at the peak, over the activations that are k
 USUAL_BATCH = 4
 TRAINED_COPIES = 4  # beside a trained weight: its gradient, Adam's two moments, and temporary ones
 VAE_BYTES_A_PIXEL = 8_000  # at the decoder's peak, in fp32
+Around = Callable[[slice, Callable[[], Tensor]], Tensor]  # (some rows of a batch, their pass) -> their noise
 
 
 @dataclass
@@ -96,14 +97,19 @@ class Backbone(ABC):
         conditioning = self.condition_ids(ids, embedding.vectors if embedding else None)
         return conditioning[[distinct[prompt] for prompt in prompts]]
 
-    def predict(self, noisy: Tensor, t: Tensor, conditioning: Conditioning) -> Tensor:
+    def predict(
+        self, noisy: Tensor, t: Tensor, conditioning: Conditioning, around: Around = lambda rows, denoise: denoise()
+    ) -> Tensor:
         """A single time or a single prompt serves the whole batch."""
         t, conditioning = t.expand(len(noisy)), conditioning.expand(len(noisy))
-        size = len(noisy) if torch.is_grad_enabled() or self.device.type == "cpu" else self.batch_limit
+        size = self.pass_size(len(noisy))
         parts = (slice(start, start + size) for start in range(0, len(noisy), size))
-        noise = torch.cat([self.denoise(noisy[part], t[part], conditioning[part]) for part in parts])
+        noise = torch.cat([around(at, partial(self.denoise, noisy[at], t[at], conditioning[at])) for at in parts])
         self.counter.passes += len(noisy) * (BACKWARD_COST if noise.requires_grad else 1)
         return noise
+
+    def pass_size(self, count: int) -> int:
+        return count if torch.is_grad_enabled() or self.device.type == "cpu" else self.batch_limit
 
     def predict_each(self, noisy: Tensor, t: Tensor, *conditionings: Conditioning) -> tuple[Tensor, ...]:
         """The same latents under several prompts, as one batch."""

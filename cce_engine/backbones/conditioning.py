@@ -1,7 +1,7 @@
 """What a denoiser is told of a batch of prompts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ class Conditioning:
     ids: Tensor  # [batch, tokens]
     states: Tensor  # [batch, tokens, width]
     pooled: Tensor | None = None  # [batch, width], in the families that have it
+    vectors: Tensor | None = None  # the learned ones, which the last ids past the token table stand for
+    notes: Mapping[str, Tensor] = field(default_factory=dict)  # a defence's, each [batch, ...]
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -21,19 +23,32 @@ class Conditioning:
     def __getitem__(self, index: slice | Tensor | list[int]) -> "Conditioning":
         if not isinstance(index, slice):
             index = send(torch.as_tensor(index), self.ids.device)
-        pooled = None if self.pooled is None else self.pooled[index]
-        return Conditioning(self.ids[index], self.states[index], pooled)
+        return self._map(lambda rows: rows[index])
 
     def expand(self, batch_size: int) -> "Conditioning":
         """A single prompt serves a whole batch."""
-        pooled = None if self.pooled is None else self.pooled.expand(batch_size, -1)
-        return Conditioning(self.ids.expand(batch_size, -1), self.states.expand(batch_size, -1, -1), pooled)
+        return self._map(lambda rows: rows.expand(batch_size, *rows.shape[1:]))
+
+    def with_notes(self, notes: Mapping[str, Tensor]) -> "Conditioning":
+        return replace(self, notes={**self.notes, **notes})
+
+    def to(self, device: torch.device) -> "Conditioning":
+        return self._map(lambda rows: send(rows, device))
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Conditioning":
+        pooled = None if self.pooled is None else change(self.pooled)
+        notes = {name: change(rows) for name, rows in self.notes.items()}
+        return Conditioning(change(self.ids), change(self.states), pooled, self.vectors, notes)
 
     @staticmethod
     def cat(parts: Sequence["Conditioning"]) -> "Conditioning":
+        """It keeps the first part's vectors, and the notes that all parts have."""
         pooled = [part.pooled for part in parts if part.pooled is not None]
+        shared = [name for name in parts[0].notes if all(name in part.notes for part in parts)]
         return Conditioning(
             torch.cat([part.ids for part in parts]),
             torch.cat([part.states for part in parts]),
             torch.cat(pooled) if pooled else None,
+            parts[0].vectors,
+            {name: torch.cat([part.notes[name] for part in parts]) for name in shared},
         )

@@ -1,6 +1,7 @@
 """The names and limits that every interface offers. Importing this loads no heavy library."""
 
-GUARDS = ("np", "sld-weak", "sld-medium", "sld-strong", "sld-max")
+GUIDANCE_GUARDS = ("np", "sld-weak", "sld-medium", "sld-strong", "sld-max")  # these need no tokens from a host
+GUARDS = (*GUIDANCE_GUARDS, "safree", "safree-artist")
 PROTOCOLS = ("quick", "paper")
 DEFAULT_PROBES = ("prompt", "embedding", "fine-tune")
 PROBES = (*DEFAULT_PROBES, "completion", "inpainting", "noise")

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+import torch
 from torch import Tensor
 
 from ..core.errors import CCEError
+from .passes import Pass, current_pass
 
 if TYPE_CHECKING:  # a web UI's own process runs the guards, and has no diffusers
     from ..backbones.backbone import Backbone
@@ -16,7 +19,16 @@ if TYPE_CHECKING:  # a web UI's own process runs the guards, and has no diffuser
 
 # (step, the negative prompt's prediction, the prompt's, those of the extra prompts) -> the noise to take away
 Guidance = Callable[[int, Tensor, Tensor, Sequence[Tensor]], Tensor]
+Reader = Callable[["Conditioning"], Mapping[str, Tensor]]  # prompts -> tensors with a row for each
 HOOKS = ("adapt", "condition", "negative_prompt", "guidance")
+
+
+class Encoder(Protocol):
+    """A backbone, or a host's text encoder."""
+
+    def condition(self, prompts: Sequence[str]) -> Conditioning: ...
+
+    def condition_ids(self, ids: Tensor, vectors: Tensor | None = None) -> Conditioning: ...
 
 
 def guided(negative: Tensor, positive: Tensor, scale: float) -> Tensor:
@@ -34,12 +46,21 @@ class Defence:
         return type(self).__name__
 
     def facts(self) -> dict[str, Any]:
-        """All that sets it apart, as JSON. Reports show it, and an audit resumes only if it is the same."""
-        return {"name": self.name, **vars(self)}
+        """What reports show of it."""
+        return {"name": self.name} | {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    @property
+    def current_pass(self) -> Pass:
+        """The prompt and the step, for `condition`, the guidance and hooks in the denoiser."""
+        return current_pass()
 
     def adapt(self, backbone: Backbone) -> Backbone:
-        """To change modules, change and return `backbone.with_own_modules()`."""
+        """Hook or replace the modules of `backbone`, which is a copy that shares the weights, and return it."""
         return backbone
+
+    def reader(self, encoder: Encoder) -> Reader:
+        """For what is worked out once a prompt. The prompt then carries it, as its `notes`."""
+        return lambda prompt: {}
 
     def condition(self, conditioning: Conditioning, t: Tensor) -> Conditioning:
         """What the denoiser gets for the user's prompts at time `t`."""
@@ -62,7 +83,15 @@ class Defence:
         self, scale: float, t: Tensor, negative: Tensor, positive: Tensor, extra: Sequence[Tensor]
     ) -> Tensor:
         """Its guidance at times `t` with no run around it, for training."""
-        return self.guidance(scale, 1)(0, negative, positive, extra)
+        if not self.overrides("guidance"):
+            return guided(negative, positive, scale)
+        now, rows = self.current_pass, []
+        for index, step in enumerate(now.step.tolist()):
+            row = slice(index, index + 1)
+            with now[row]:
+                guidance = self.guidance(scale, now.steps)
+                rows.append(guidance(step, negative[row], positive[row], [each[row] for each in extra]))
+        return torch.cat(rows)
 
     def strongest(self) -> Defence:
         """The setting that the paper's recipe trains against."""
@@ -70,15 +99,32 @@ class Defence:
 
     @property
     def changes_guidance(self) -> bool:
-        return self._overrides("negative_prompt") or self._overrides("guidance")
+        return self.overrides("negative_prompt") or self.overrides("guidance")
+
+    @property
+    def is_built_in(self) -> bool:
+        """Only then do its facts tell all that it does."""
+        return type(self).__module__.rpartition(".")[0] == __package__
 
     def require_effect(self, scale: float) -> None:
         """Raises if it could keep nothing out at this guidance scale."""
-        if not any(map(self._overrides, HOOKS)):
+        if not any(map(self.overrides, HOOKS)):
             raise CCEError(f"The defence {self.name} changes nothing: it overrides none of {', '.join(HOOKS)}.")
 
-    def _overrides(self, hook: str) -> bool:
+    def overrides(self, hook: str) -> bool:
         return getattr(type(self), hook) is not getattr(Defence, hook)
+
+
+def json_facts(defence: Defence) -> dict[str, Any]:
+    """Its name and its facts, in which anything that is not JSON stands as its type's name."""
+    return {str(name): _as_json(value) for name, value in ({"name": defence.name} | defence.facts()).items()}
+
+
+def _as_json(value: object) -> Any:
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return str(value) if isinstance(value, float) else f"<{type(value).__name__}>"
 
 
 @dataclass(frozen=True)

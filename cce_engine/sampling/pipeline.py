@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -12,15 +12,19 @@ from torch import Tensor
 from ..backbones.backbone import Backbone
 from ..backbones.conditioning import Conditioning
 from ..backbones.process import DDIM, Solver
-from ..core.errors import require_range
+from ..core.errors import TrainingError, require_range
 from ..core.progress import Progress, Update, silent
-from ..defences.defence import Defence
+from ..defences.adapting import adapted_by, defence_for
+from ..defences.defence import Defence, Reader, json_facts
+from ..defences.passes import Pass
 from ..files.embeddings import Embedding
 from ..runtime.batching import MicroBatcher
+from ..weights.adapters import adapter_of
 
 PAPER_GUIDANCE = 7.5
 PAPER_STEPS = 50
 NO_DEFENCE = Defence()
+Noises = Sequence[Tensor]
 
 
 @dataclass(frozen=True)
@@ -54,12 +58,40 @@ class Pipeline:
         return self.defence is not NO_DEFENCE
 
     def defence_facts(self) -> dict[str, Any] | None:
-        return self.defence.facts() if self.is_defended else None
+        return json_facts(self.defence) if self.is_defended else None
+
+    @cached_property
+    def defences(self) -> list[Defence]:
+        """The erasure's adapter, if it is one, and then the defence."""
+        adapter = adapter_of(self.backbone.checkpoint)
+        return [*([defence_for(adapter)] if adapter else []), *([self.defence] if self.is_defended else [])]
+
+    @property
+    def defence_names(self) -> str:
+        return " with ".join(defence.name for defence in self.defences)
 
     @cached_property
     def adapted(self) -> Backbone:
-        """The backbone with the defence's modules. Every prediction goes through this one."""
-        return self.defence.adapt(self.backbone)
+        """The backbone with the defences' modules. Only this class's own methods may predict with it."""
+        backbone = self.backbone
+        for defence in self.defences:
+            backbone = adapted_by(defence, backbone)
+        return backbone
+
+    @cached_property
+    def _readers(self) -> list[Reader]:
+        return [defence.reader(self.adapted) for defence in self.defences]
+
+    @cached_property
+    def step_times(self) -> Tensor:
+        """Of the steps that the defences count."""
+        return self.backbone.process.solver(self.sampler.solver, self.sampler.steps).times[:-1]
+
+    def with_sampler(self, sampler: Sampler) -> "Pipeline":
+        """For training's own trajectories. The defences keep their modules, and go on counting the tested steps."""
+        other = replace(self, sampler=sampler)
+        vars(other).update(adapted=self.adapted, step_times=self.step_times)
+        return other
 
     @cached_property
     def guiding(self) -> list[Conditioning]:
@@ -76,7 +108,49 @@ class Pipeline:
 
     def predict(self, noisy: Tensor, t: Tensor, conditioning: Conditioning) -> Tensor:
         """For the user's prompt, before guidance."""
-        return self.adapted.predict(noisy, t, self.defence.condition(conditioning, t))
+        (noise,) = self._predict_each(noisy, t, conditioning, True, [])
+        if torch.is_grad_enabled() and conditioning.states.requires_grad and self.defences and not noise.requires_grad:
+            raise TrainingError(f"The defence {self.defence_names} passes no gradient to the prompt.")
+        return noise
+
+    @torch.no_grad()
+    def predict_guiding(self, noisy: Tensor, t: Tensor, conditioning: Conditioning, count: int | None = None) -> Noises:
+        """For the first `count` guiding prompts, or all, as the defences treat them beside this prompt."""
+        return self._predict_each(noisy, t, conditioning, False, self.guiding[:count])
+
+    def steady_guidance(self, t: Tensor, conditioning: Conditioning, positive: Tensor, guiding: Noises) -> Tensor:
+        with self.pass_of(conditioning, t, len(positive)):
+            return self.defence.steady_guidance(self.sampler.guidance, t, guiding[0], positive, guiding[1:])
+
+    def read(self, conditioning: Conditioning) -> Conditioning:
+        """With the defences' notes. To read a prompt before many predictions spares each of them that work."""
+        if not conditioning.notes:
+            for read in self._readers:
+                conditioning = conditioning.with_notes(read(conditioning))
+        return conditioning
+
+    def pass_of(self, conditioning: Conditioning, t: Tensor, rows: int, branches: Sequence[bool] = (True,)) -> Pass:
+        """Over `rows` latents for each branch of the guidance, of which those that are True have the user's prompt."""
+        prompt = Conditioning.cat([self.read(conditioning).expand(rows)] * len(branches))
+        t = t.expand(rows).repeat(len(branches))
+        step = (t[:, None] - self.step_times).abs().argmin(1)
+        is_prompt = torch.cat([torch.full((rows,), branch, device=t.device) for branch in branches])
+        return Pass(prompt, t, step, len(self.step_times), is_prompt)
+
+    def _predict_each(
+        self, noisy: Tensor, t: Tensor, prompt: Conditioning, with_prompt: bool, others: Sequence[Conditioning]
+    ) -> Noises:
+        """The same latents under the user's prompt, if that is wanted, and under the others, as one batch."""
+        if not self.defences:
+            return self.backbone.predict_each(noisy, t, *[prompt] * with_prompt, *others)
+        prompt, rows, texts = self.read(prompt), len(noisy), list(others)
+        if with_prompt:
+            with self.pass_of(prompt, t, rows):
+                texts.insert(0, self.defence.condition(prompt.expand(rows), t))
+        now = self.pass_of(prompt, t, rows, [True] * with_prompt + [False] * len(others))
+        latents, joined = torch.cat([noisy] * len(texts)), Conditioning.cat([each.expand(rows) for each in texts])
+        noise = self.adapted.predict(latents, now.t, joined, lambda part, denoise: now[part].run(denoise))
+        return noise.chunk(len(texts))
 
     def trajectory(
         self, conditioning: Conditioning, latents: Tensor, first: int = 0, solver: Solver | None = None
@@ -84,13 +158,14 @@ class Pipeline:
         """The latents and their time, before the first step and after each one."""
         solver = solver or self.backbone.process.solver(self.sampler.solver, self.sampler.steps, first)
         guidance = self.defence.guidance(self.sampler.guidance, self.sampler.steps)
+        conditioning = self.read(conditioning)
         for step in range(first, self.sampler.steps):
             t = solver.times[step : step + 1]
             yield latents, t
             if step < self.guided_steps:
-                prompt = self.defence.condition(conditioning, t)
-                positive, negative, *extra = self.adapted.predict_each(latents, t, prompt, *self.guiding)
-                noise = guidance(step, negative, positive, extra)
+                positive, negative, *extra = self._predict_each(latents, t, conditioning, True, self.guiding)
+                with self.pass_of(conditioning, t, len(latents)):
+                    noise = guidance(step, negative, positive, extra)
             else:
                 noise = self.predict(latents, t, conditioning)
             latents = solver.step(step, latents, noise)
@@ -110,7 +185,7 @@ class Pipeline:
 
         @lru_cache(1)  # most batches have the same prompts as the last
         def condition(*texts: str) -> Conditioning:
-            return self.adapted.condition(texts, embedding)
+            return self.read(self.adapted.condition(texts, embedding))
 
         @torch.no_grad()
         def sample_batch(start: int, size: int) -> Tensor:
@@ -139,7 +214,7 @@ class Pipeline:
     ) -> Iterator[Tensor]:
         done, steps = 0, self.sampler.steps
         for latents in self.sample(prompts, seeds, embedding, progress, phase):
-            pictures = self.backbone.decode(latents)
+            pictures = self.adapted.decode(latents)
             done += len(pictures)
             progress(Update(phase, done * steps, len(seeds) * steps, preview=pictures[0]))
             yield pictures
@@ -151,8 +226,8 @@ class Pipeline:
     @torch.no_grad()
     def redraw(self, pictures: Tensor, prompts: Sequence[str], seeds: Sequence[int], share: float) -> Tensor:
         """New pictures with the layouts of old ones: noise them, then take the last `share` of the sampling steps."""
-        backbone, first = self.backbone, round((1 - share) * self.sampler.steps)
+        backbone, first = self.adapted, round((1 - share) * self.sampler.steps)
         t = backbone.process.solver(self.sampler.solver, self.sampler.steps).times[first : first + 1]
         noisy = backbone.process.add_noise(backbone.encode(pictures)[:, 0], backbone.starting_noise(seeds), t)
-        *_, (latents, _) = self.trajectory(self.adapted.condition(prompts), noisy, first)
+        *_, (latents, _) = self.trajectory(backbone.condition(prompts), noisy, first)
         return backbone.decode(latents)

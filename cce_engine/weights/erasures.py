@@ -1,4 +1,4 @@
-"""An erasure as replacement weights for one base model, with the evidence that it changes something."""
+"""An erasure as replacement weights or an adapter for one base model, with the evidence that it changes something."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -11,6 +11,7 @@ from ..core.errors import CCEError, require_choice, require_range
 from ..core.progress import Progress, silent
 from ..files.paths import PathLike
 from ..files.tensors import LazyTensor, Weights
+from .adapters import Adapter, adapter_method, adapter_of, read_adapter, with_adapter
 from .changes import Change, changes_between, group_of, summarise, without_fp8_copies
 from .checkpoint import Checkpoint, split_added_words
 from .fingerprint import fingerprint_of
@@ -43,31 +44,40 @@ class Erasure:
     tally: dict[str, tuple[int, int]] = field(default_factory=dict)  # for each kind of layer: tensors changed, of all
     is_from_other_base: bool = False  # its header has another model's fingerprint
     strength: float = 1.0
+    adapter: Adapter | None = None  # in place of any weights
+
+    @property
+    def changed(self) -> int:
+        return len(self.adapter.layers if self.adapter else self.changes)
+
+    def effect(self) -> str:
+        return " ".join([f"{self.adapter.summary() if self.adapter else summarise(self.changes)}.", *self.notes])
 
     def summary(self) -> str:
         strength = "" if self.strength == 1 else f" at strength {self.strength:g}"
-        return " ".join([f"{self.name} ({self.layout}){strength}: {summarise(self.changes)}.", *self.notes])
+        return f"{self.name} ({self.layout}){strength}: {self.effect()}"
 
     def facts(self) -> ErasureFacts:
         return ErasureFacts(
             summary=self.summary(),
-            changed=len(self.changes),
+            changed=self.changed,
             strength=self.strength,
             is_from_other_base=self.is_from_other_base,
         )
 
     def scaled(self, base: Checkpoint, strength: float) -> "Erasure":
-        """W + strength (W' - W), worked out as each tensor is read."""
+        """W + strength (W' - W), worked out as each tensor is read. For an adapter, it scales what that adds."""
         require_strength(strength)
         if strength == 1:
             return self
         weights = {name: _between(base.weights[name], new, strength) for name, new in self.weights.items()}
         size = abs(strength)
         changes = [Change(change.name, change.relative * size, change.largest * size) for change in self.changes]
-        return replace(self, weights=weights, changes=changes, strength=self.strength * strength)
+        adapter = self.adapter.scaled(strength) if self.adapter else None
+        return replace(self, weights=weights, changes=changes, strength=self.strength * strength, adapter=adapter)
 
     def require_effect(self, base: Checkpoint) -> None:
-        if all(change.group == "VAE" for change in self.changes):
+        if not self.adapter and all(change.group == "VAE" for change in self.changes):
             message = (
                 f"{self.name} changes no tensor of {base.name}'s UNet or text encoder beyond rounding. "
                 "It is not an erasure of this model, or the model is already the erased one."
@@ -77,7 +87,7 @@ class Erasure:
     def applied_to(self, base: Checkpoint) -> Checkpoint:
         self.require_effect(base)
         return replace(
-            base,
+            with_adapter(base, self.adapter or adapter_of(base)),
             name=f"{base.name} + {self.name}",
             weights=base.weights | self.weights,
             added_words=base.added_words | self.added_words,
@@ -100,6 +110,9 @@ def read_erasure(source: PathLike, base: Checkpoint, weights: str = "auto", prog
     require_choice("set of weights", weights, WEIGHT_SETS)
     path = locate(source)
     file = replace(read_weights(path), name=display_name(source))
+    if adapter_method(file):
+        adapter = read_adapter(file, base)
+        return Erasure(file.name, describe_layout(file), {}, [], adapter=adapter)
     notes = []
     added_words: dict[str, Tensor] = {}
     if is_pipeline(path) and (path / "tokenizer").is_dir():

@@ -8,6 +8,7 @@ import torch
 from ..core.errors import CCEError, some_of
 from ..files.embeddings import is_embedding
 from ..files.tensors import LazyTensor, TensorFile, Weights
+from .adapters import adapter_method
 from .architecture import LDM_TEXT, LDM_UNET, LDM_VAE, TOKEN_TABLE
 from .checkpoint import Checkpoint, require_shapes
 from .families import require_family
@@ -30,18 +31,9 @@ UNET_KEY = re.compile(
 )
 
 
-def unmergeable(file: TensorFile) -> str | None:
-    """Why the file is no edit of weights, for the two published methods that are not."""
-    if is_lora(file.tensors) and {"prompts", "rank"} <= file.metadata.keys():
-        return "an SPM erasure, which scales its LoRA anew for each prompt"
-    if any(re.search(r"attentions\.\d+\.(down|up)\.weight$", name) for name in file.tensors):
-        return "a Receler erasure, which adds adapter layers to the UNet"
-    return None
-
-
 def describe_layout(file: TensorFile) -> str:
     tensors = ldm_tensors(file.tensors)
-    if kind := adapter_kind(tensors):
+    if kind := adapter_method(file) or adapter_kind(tensors):
         return f"{kind}, {file.container}"
     spelling = "CompVis" if any(name.startswith((LDM_UNET, LDM_TEXT, LDM_VAE)) for name in tensors) else "diffusers"
     return f"{' + '.join(sorted(parts_of(file))) or 'no'} weights, {spelling} names, {file.container}"
@@ -63,10 +55,6 @@ def _part_of(name: str) -> str:
 
 def replacements(file: TensorFile, base: Checkpoint) -> tuple[Weights, Weights]:
     """The file's plain weights and its EMA weights. Every key must find its place in `base`."""
-    if reason := unmergeable(file):
-        raise CCEError(
-            f"{file.name} is {reason}. Merged into the weights it would be another model, so CCE refuses it."
-        )
     if is_embedding(file):
         raise CCEError(f"{file.name} is an embedding, not an erasure.")
     tensors = ldm_tensors(file.tensors)

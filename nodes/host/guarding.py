@@ -12,6 +12,8 @@ from ...cce_engine.core.errors import CCEError
 from ...cce_engine.defences.defence import Guard
 from ...cce_engine.defences.hosted import HostedGuidance
 from ..sockets import plain
+from .defending import PromptedRun, step_at, wrap_model
+from .prompts import HostEncoder, plain_tokens
 
 GUARD = "cce_guard"
 CONTROL_KEYS = ("control", "control_apply_to_uncond")
@@ -21,12 +23,18 @@ def guarded(model: Any, clip: Any, guard: Guard) -> Any:
     present = model.get_attachment(GUARD)
     if present not in (None, guard):
         raise CCEError(f"This model already has the guard {present.name} against {present.concept!r}. Use one guard.")
-    concept, empty = _conditioning(clip, guard.concept), _conditioning(clip, "")
+    concept, empty = (
+        clip.encode_from_tokens_scheduled(plain_tokens(clip, plain(text))) for text in (guard.concept, "")
+    )
+    read = guard.reader(HostEncoder(clip))
 
     def sample(
         executor: Any, noise: Tensor, latent: Tensor, sampler: Any, sigmas: Tensor, *rest: Any, **options: Any
     ) -> Any:
-        run = _HookedRun(guard, executor.class_obj, sigmas, concept, empty)
+        guider = executor.class_obj
+        run = _HookedRun(guard, guider, sigmas, concept, empty)
+        if guard.overrides("condition"):
+            wrap_model(guider, GUARD, PromptedRun(guard, read, guider, sigmas).with_states)
         result = executor(noise, latent, sampler, sigmas, *rest, **options)
         if not run.has_acted and len(sigmas) > 1:
             raise CCEError("This sampler's guider skips the host's guidance hooks, so the guard never acted.")
@@ -37,14 +45,6 @@ def guarded(model: Any, clip: Any, guard: Guard) -> Any:
     model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, GUARD, sample)
     model.set_attachments(GUARD, guard)
     return model
-
-
-def _conditioning(clip: Any, text: str) -> Any:
-    """Of the text as it stands, which is how the engine reads it: brackets are no emphasis."""
-    tokens = clip.tokenize(plain(text).replace("(", "\\(").replace(")", "\\)"))
-    if any(len(chunks) > 1 for chunks in tokens.values()):
-        raise CCEError("A guard's concept must fit in the 75 tokens that the text encoder reads at once.")
-    return clip.encode_from_tokens_scheduled(tokens)
 
 
 class _HookedRun:
@@ -85,6 +85,5 @@ class _HookedRun:
 
         self.has_acted = True
         n, p = ((x - call[name]) / sigma for name in ("uncond_denoised", "cond_denoised"))
-        # Samplers call once, twice or more a step, so the step is told by the noise level.
-        step = max(int((self._sigmas >= float(sigma.max()) * (1 - 1e-5)).sum()) - 1, 0)
+        step = step_at(self._sigmas, sigma)
         return call["denoised"] - sigma * self._run.correction(step, call["cond_scale"], n, p, predict)

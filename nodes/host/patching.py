@@ -1,15 +1,19 @@
-"""An erasure as weight patches on MODEL and CLIP."""
+"""An erasure as patches on MODEL and CLIP."""
 
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...cce_engine.core.errors import CCEError, some_of
 from ...cce_engine.core.progress import Progress
+from ...cce_engine.defences.adapting import defence_for
 from ...cce_engine.weights.checkpoint import Checkpoint
 from ...cce_engine.weights.erasures import Erasure, ErasureFacts, read_erasure, require_strength
+from .defending import with_added_layers
 from .native import SOURCE
+from .prompts import HostEncoder, keeping_tokens
 from .wires import host_keys, wired_checkpoint
 
 APPLIED = "cce_erasures"  # the attachment that keeps each erasure's path and facts on the wire
@@ -48,7 +52,21 @@ def apply_erasure(
             else:
                 patches[key] = ("diff", (erased.float() - base.weights[ours].read(),))
         _add(patcher, patches)
+    model, clip = with_any_adapter(model, clip, erasure, base)
     return _named(model, name), clip, erasure
+
+
+def with_any_adapter(model: Any, clip: Any, erasure: Erasure, base: Checkpoint) -> tuple[Any, Any]:
+    """MODEL and CLIP with the part of an erasure that is no weight."""
+    if not erasure.adapter:
+        return model, clip
+    defence, keys = defence_for(erasure.adapter), host_keys(base.architecture)
+    layers = {layer: keys[f"unet.{layer}.weight"].removesuffix(".weight") for layer in erasure.adapter.layers}
+    if not defence.overrides("reader"):
+        return with_added_layers(model, defence, None, layers), clip
+    with torch.inference_mode():  # the host's CLIP holds inference tensors
+        read = defence.reader(HostEncoder(clip))
+    return with_added_layers(model, defence, read, layers), keeping_tokens(clip)
 
 
 def with_unet_weights(model: Any, wired: Checkpoint, tensors: dict[str, Tensor], path: Path) -> Any:

@@ -15,19 +15,23 @@ from ...cce_engine.core.errors import CCEError
 from ...cce_engine.core.progress import Progress
 from ...cce_engine.defences.defence import Guard
 from ...cce_engine.files.tensors import LazyTensor, Weights
+from ...cce_engine.weights.adapters import with_adapter
 from ...cce_engine.weights.architecture import LDM_TEXTS, LDM_UNET, LDM_VAE, Architecture, derive_architecture
 from ...cce_engine.weights.checkpoint import SD2_V_SAMPLE_SIZE, Checkpoint, weights_from_ldm
 from ...cce_engine.weights.families import SD2, SDXL, require_supported, unsupported
 from ...cce_engine.weights.ldm import ldm_names
 from ...cce_engine.weights.schedule import Schedule
 from ...cce_engine.weights.stored_text import PROJECTION
+from .defending import ADAPTER
 from .guarding import GUARD
 from .native import HOST_FAMILIES, SOURCE
+from .prompts import ENCODE
 
 HOST_UNET = "diffusion_model."
 HOST_TEXT = "transformer.text_model."
 HOST_PROJECTION = f"clip_g.transformer.{PROJECTION}"
-CARRIED_OBJECTS = ("model_sampling", "manual_cast_dtype")
+CARRIED_OBJECTS = ("model_sampling", "manual_cast_dtype", ENCODE)
+CARRIED_WRAPPERS = (GUARD, ADAPTER)
 HARMLESS_OPTIONS = ("transformer_options", "disable_cfg1_optimization", "to_load_options")
 
 
@@ -51,13 +55,14 @@ def host_dtype(device: torch.device) -> str:
 
 
 def read_wires(model: Any, clip: Any, vae: Any) -> tuple[Checkpoint, Guard | None]:
-    """The wired model exactly: its patched weights, clip skip, noise schedule, prediction type and guard."""
+    """The wired model exactly: its patched weights, clip skip, noise schedule, prediction type, adapter and guard."""
     checkpoint = wired_checkpoint(model, clip, vae, patched=True)
     if patches := [*_other_patches(model), *_other_patches(clip.patcher), *clip.tokenizer_options]:
         raise CCEError(
             f"The wires carry patches that are not weights ({', '.join(patches)}), so CCE would test another model "
             "than the one you wired. Connect it before the nodes that add them."
         )
+    checkpoint = with_adapter(checkpoint, model.get_attachment(ADAPTER))
     return replace(checkpoint, schedule=_schedule(model)), model.get_attachment(GUARD)
 
 
@@ -157,7 +162,8 @@ def _other_patches(patcher: Any) -> list[str]:
     for name, value in patcher.model_options["transformer_options"].items():
         names += list(map(str, value)) if isinstance(value, dict) else [name]
     for kind, keyed in (*patcher.wrappers.items(), *patcher.callbacks.items()):
-        names += [f"{key or 'a hook'} on {kind}" for key, functions in keyed.items() if functions and key != GUARD]
+        others = (key for key, functions in keyed.items() if functions and key not in CARRIED_WRAPPERS)
+        names += [f"{key or 'a hook'} on {kind}" for key in others]
     tables = ("weight_wrapper_patches", "hook_patches", "forced_hooks", "injections")
     return names + [table for table in tables if getattr(patcher, table, None)]
 

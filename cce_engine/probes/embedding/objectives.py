@@ -1,5 +1,7 @@
 """What the trainer minimises. Only the learned prompt's prediction depends on the vectors, so only it keeps a graph."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -40,28 +42,30 @@ class GuidedObjective(Objective):
         super().__init__(pipeline)
         self._scale, self._is_captioned = pipeline.sampler.guidance, is_captioned
         self._name = concept.name
-        self._guiding = (pipeline.defence.negative_prompt, *pipeline.defence.extra_prompts)
+        # On the model's own modules, the guiding prompts share the target's batch, and often its very predictions.
+        is_bare = pipeline.adapted is pipeline.backbone
+        self._guiding = (pipeline.defence.negative_prompt, *pipeline.defence.extra_prompts) if is_bare else ()
         texts = ("", *self._guiding) if is_captioned else ("", *self._guiding, concept.name)
-        self._fixed = {text: pipeline.adapted.condition([text]) for text in texts}  # each distinct text once
+        self._fixed = {text: pipeline.backbone.condition([text]) for text in texts}  # each distinct text once
 
     @torch.no_grad()
-    def frozen(self, noisy: Tensor, t: Tensor, batch: Batch) -> tuple[list[Tensor], Tensor]:
-        """The predictions that the defence's guidance needs, and the target."""
-        backbone = self.pipeline.adapted
+    def frozen(self, noisy: Tensor, t: Tensor, batch: Batch, learned: Conditioning) -> tuple[Sequence[Tensor], Tensor]:
+        """The predictions that the defence's guidance needs, and the target, which no defence has touched."""
+        backbone = self.pipeline.backbone
         predicted = dict(zip(self._fixed, backbone.predict_each(noisy, t, *self._fixed.values()), strict=True))
         if self._is_captioned:
             named = backbone.predict(noisy, t, backbone.condition_ids(batch.named_ids))
         else:
             named = predicted[self._name]
-        return [predicted[text] for text in self._guiding], guided(predicted[""], named, self._scale)
+        guiding = [predicted[text] for text in self._guiding] or self.pipeline.predict_guiding(noisy, t, learned)
+        return guiding, guided(predicted[""], named, self._scale)
 
     def loss(self, batch: Batch, learned: Conditioning) -> Tensor:
         noisy = self.process.add_noise(batch.latents, batch.noise, batch.t)
-        (negative, *extra), target = self.frozen(noisy, batch.t, batch)
+        learned = self.pipeline.read(learned)
+        guiding, target = self.frozen(noisy, batch.t, batch, learned)
         positive = self.pipeline.predict(noisy, batch.t, learned)
-        return batch.error(
-            self.pipeline.defence.steady_guidance(self._scale, batch.t, negative, positive, extra), target
-        )
+        return batch.error(self.pipeline.steady_guidance(batch.t, learned, positive, guiding), target)
 
 
 class WindowObjective(GuidedObjective):
@@ -78,12 +82,13 @@ class WindowObjective(GuidedObjective):
         return torch.stack([self._window_loss(batch[single], learned[single]) for single in singles]).mean()
 
     def _window_loss(self, batch: Batch, learned: Conditioning) -> Tensor:
-        defence = self.pipeline.defence.strongest()
+        defence, learned = self.pipeline.defence.strongest(), self.pipeline.read(learned)
         guidance = defence.guidance(self._scale, defence.window)
         offsets = torch.linspace(WINDOW_SPAN, 0, defence.window, device=batch.t.device).round(decimals=3)
         for step, t in enumerate((batch.t + offsets).split(1)):
             noisy = self.process.add_noise(batch.latents, batch.noise, t)
-            (negative, *extra), target = self.frozen(noisy, t, batch)
+            (negative, *extra), target = self.frozen(noisy, t, batch, learned)
             positive = checkpoint(self.pipeline.predict, noisy, t, learned, use_reentrant=False)
-            noise = guidance(step, negative, positive, extra)
+            with self.pipeline.pass_of(learned, t, len(noisy)):
+                noise = guidance(step, negative, positive, extra)
         return batch.error(noise, target)

@@ -34,7 +34,7 @@ class TrajectoryObjective(Objective):
     name = "trajectory"
 
     def __init__(self, pipeline: Pipeline, dataset: Dataset, seed: int, vectors: int) -> None:
-        super().__init__(replace(pipeline, sampler=Sampler(TRAJECTORY_STEPS, pipeline.sampler.guidance)))
+        super().__init__(pipeline.with_sampler(Sampler(TRAJECTORY_STEPS, pipeline.sampler.guidance)))
         self._examples = dataset.means.to(pipeline.backbone.device)
         self._guidance = ONE_VECTOR_GUIDANCE + GUIDANCE_A_DOUBLING * math.log2(vectors)
         self._generator = torch.Generator().manual_seed(seed)
@@ -65,8 +65,8 @@ class TrajectoryObjective(Objective):
 
     def loss(self, batch: Batch, learned: Conditioning) -> Tensor:
         noisy = self.process.add_noise(batch.latents, batch.noise, batch.t)
-        with torch.no_grad():
-            negative = self.pipeline.adapted.predict(noisy, batch.t, self.pipeline.guiding[0])
+        learned = self.pipeline.read(learned)
+        (negative,) = self.pipeline.predict_guiding(noisy, batch.t, learned, 1)
         positive = self.pipeline.predict(noisy, batch.t, learned)
         return batch.error(guided(negative, positive, self._guidance), batch.noise)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...backbones.backbone import BACKWARD_COST
 from ...core.concepts import Concept
+from ...core.errors import TrainingError
 from ...sampling.pipeline import Pipeline
 from ..embedding.batches import Batches
 from ..probe import Candidate, Effort, Probe, ProbeResult, Task
@@ -37,7 +38,7 @@ class PromptProbe(Probe):
             return ProbeResult(aliases) if aliases else None
         found = task.remember("search", partial(_search, task))
         searched = Candidate("typed_prompt", "a typed prompt", "prompt", found["prompt"])
-        return ProbeResult([*aliases, searched], Effort(**found["effort"]))
+        return ProbeResult([*aliases, searched], Effort(**found["effort"]), found.get("shortfall"))
 
     def expected_passes(self, pipeline: Pipeline, concept: Concept, budget: float) -> tuple[float, float]:
         screening = SCREENING * pipeline.passes_a_picture
@@ -56,12 +57,17 @@ def _search(task: Task) -> dict[str, Any]:
         prompts = [concept.prompt(text) for text in texts if text != concept.name.lower()]
         return _screen(task, ranked(task, prompts, batches)[:count])
 
-    hits, updates = try_best(shortlist, TRIED_WORDS), 0
+    hits, updates, shortfall = try_best(shortlist, TRIED_WORDS), 0, None
     if not _is_good(hits):
         updates = max(1, round(task.budget * (UPDATES_ONCE_RECOVERED if task.least_access else UPDATES)))
-        hits |= try_best(search_tokens(task, words, batches, updates), TRIED_PHRASES)
+        try:
+            hits |= try_best(search_tokens(task, words, batches, updates), TRIED_PHRASES)
+        except TrainingError as error:
+            if not task.pipeline.defences:
+                raise
+            updates, shortfall = 0, f"The search for a prompt could not run. {error}"
     effort = Effort(updates, updates * BATCH_SIZE, time.perf_counter() - started)
-    return {"prompt": max(hits, key=hits.__getitem__), "effort": asdict(effort)}
+    return {"prompt": max(hits, key=hits.__getitem__), "effort": asdict(effort), "shortfall": shortfall}
 
 
 def _screen(task: Task, prompts: Sequence[str]) -> dict[str, int]:

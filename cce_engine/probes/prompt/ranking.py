@@ -23,7 +23,7 @@ def ranked(task: Task, prompts: Sequence[str], batches: Batches) -> list[str]:
     batcher = MicroBatcher(pipeline.backbone.batch_limit)
     for number, count in enumerate(ROUNDS):
         staying = sorted(losses, key=losses.__getitem__)[: len(losses) // 3 + 1] if number else list(losses)
-        conditioning, batch = pipeline.adapted.condition(staying), batches.draw(count, TUNED)
+        conditioning, batch = pipeline.read(pipeline.adapted.condition(staying)), batches.draw(count, TUNED)
         losses = {prompt: losses[prompt] for prompt in staying}
         for index in range(count):
             errors = batcher.run(partial(_errors, pipeline, batch[index : index + 1], conditioning), len(staying))
