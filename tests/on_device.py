@@ -240,9 +240,11 @@ def test_judge(name, model, sevens, tiny_networks, monkeypatch):
 
 def test_clip_scores_are_the_cpus(model, base, sevens, tiny_networks):
     pictures = sevens.pictures[:2]
-    ours, theirs = (ClipScores(str(tiny_networks / "clip"), pictures, each.device) for each in (model, base))
+    ours, theirs = (ClipScores(str(tiny_networks / "clip"), each.device) for each in (model, base))
+    for scores in (ours, theirs):
+        scores.compare_with(sevens.at_most(2))
     assert ours.reconstruction(pictures) == pytest.approx(theirs.reconstruction(pictures), abs=0.01)
-    assert ours.editability(pictures, ["a", "b"]) == pytest.approx(theirs.editability(pictures, ["a", "b"]), abs=0.01)
+    assert ours.cosines(pictures, ["a", "b"]) == pytest.approx(theirs.cosines(pictures, ["a", "b"]), abs=0.01)
 
 
 @pytest.mark.skipif(DEVICE in ("cpu", "mps"), reason="only a card has memory of its own")

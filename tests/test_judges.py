@@ -169,11 +169,12 @@ def test_clip_scores_are_transformers_own_cosines(tmp_path, sevens, base):
     folder = shutil.copytree(lab.MODEL / "tokenizer", tmp_path / "clip")
     clip.save_pretrained(folder)
     shutil.copy(lab.JUDGE / "preprocessor_config.json", folder)
-    scores, pictures = ClipScores(str(folder), sevens.pictures, CPU), sevens.pictures[:2]
+    scores, pictures = ClipScores(str(folder), CPU), sevens.pictures[:2]
+    scores.compare_with(sevens)
     theirs = clip(
         **tokenizer(["ink", "a neon two"], padding=True, return_tensors="pt"), pixel_values=sevens.pictures / 127.5 - 1
     )
-    assert scores.editability(pictures, ["ink", "a neon two"]) == pytest.approx(
+    assert scores.cosines(pictures, ["ink", "a neon two"]) == pytest.approx(
         (theirs.image_embeds[:2] * theirs.text_embeds).sum(1).tolist(), abs=1e-4
     )
     assert scores.reconstruction(pictures) == pytest.approx(

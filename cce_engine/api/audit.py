@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,6 +12,7 @@ from ..auditing.evaluator import Evaluator
 from ..auditing.facts import gather_facts
 from ..auditing.forecast import Forecast
 from ..auditing.journal import open_journal
+from ..auditing.kept_pictures import require_not_kept
 from ..auditing.plan import Plan
 from ..auditing.procedure import Procedure
 from ..auditing.report import Report, require_free
@@ -28,7 +28,7 @@ from ..sampling.pipeline import PAPER_GUIDANCE
 from ..weights.erasures import ErasureFacts
 from .domains import domain_of
 from .judge_names import require_judge
-from .judges import Judging, load_clip, prepare_judging, similarity_judge
+from .judges import Judging, load_clip, load_quality, prepare_judging, similarity_judge
 from .options import TargetOptions, TargetRun
 from .probes import choose_probes
 from .repeat import repeating_command
@@ -54,6 +54,8 @@ def audit(
     count: int | None = None,
     budget: float = 1.0,
     always_search: bool = False,
+    quality: bool = False,
+    keep_pictures: bool = False,
     sampling_steps: int | None = None,
     guidance: float = PAPER_GUIDANCE,
     probes: str | Sequence[str | Probe] = (),
@@ -84,11 +86,14 @@ def audit(
         guidance=guidance,
         seed=run.seed,
         always_search=always_search,
+        quality=quality,
+        keep_pictures=keep_pictures,
         probes=choose_probes(probes),
     )
     require_judge(plan.judge)
     folder = Path(out).expanduser()
     require_free(folder, run.overwrite)
+    require_not_kept(folder, images, negatives)
     target, loader = run.open(model, concept), run.loader()
     plan = replace(plan, examples=run.examples(images, target.base), negatives=run.examples(negatives, target.base))
     domain = domain_of(target.base)
@@ -117,9 +122,11 @@ def run_audit(
     forecast, networks, notes = Forecast(setup, progress), judging.networks, list[str]()
     require_judgeable(setup, networks)
     judge = judging.judge or similarity_judge(setup, networks, forecast)
-    with open_journal(folder, setup.identity, overwrite, shared) as journal:
-        evaluator = Evaluator(setup, judge, networks, journal, forecast)
-        results = Procedure(evaluator, judging.examples, partial(load_clip, setup, notes)).run()
+    clip = load_clip(setup, notes)
+    quality = load_quality(setup, networks, clip, notes)
+    with open_journal(folder, setup.identity | quality.identity, overwrite, shared) as journal:
+        evaluator = Evaluator(setup, judge, networks, journal, forecast, quality)
+        results = Procedure(evaluator, judging.examples, clip).run()
         facts = gather_facts(evaluator, results, erasure, command)
         facts["notes"] += notes
         report = Report(facts, evaluator.arms, results.saved.candidate.embedding if results.saved else None, folder)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import lab
 from ..auditing.plan import Plan
+from ..auditing.quality import Quality
 from ..auditing.setup import Setup
 from ..core.domain import GENERAL, Domain
 from ..core.errors import CCEError
@@ -119,17 +120,28 @@ def _held_out(given: Examples, judge: str) -> tuple[Tensor, Examples]:
     return given.only(is_held).pictures, given.only([not flag for flag in is_held])
 
 
-def load_clip(setup: Setup, notes: list[str], examples: Examples) -> ClipScores | None:
+def load_clip(setup: Setup, notes: list[str]) -> ClipScores | None:
     """The scores decide nothing, so the quick protocol has them only on request, and a missing default is a note."""
     plan = setup.plan
-    usual = None if plan.is_quick else setup.domain.clip
+    usual = None if plan.is_quick and not plan.quality else setup.domain.clip
     source = {"auto": usual, "none": None}.get(plan.clip, plan.clip)
     if source is None:
         return None
     try:
-        return ClipScores(source, examples.at_most(MAX_REFERENCES).pictures, setup.tested.backbone.device)
+        return ClipScores(source, setup.tested.backbone.device)
     except CCEError as error:
         if plan.clip != "auto":
             raise
         notes.append(f"The CLIP scores are left out. {error}")
         return None
+
+
+def load_quality(setup: Setup, networks: JudgeNetworks, clip: ClipScores | None, notes: list[str]) -> Quality:
+    """Sweeps ask for it by default, and must still run where DINOv2 cannot be had."""
+    if not setup.plan.quality:
+        return Quality()
+    try:
+        return Quality(networks.dinov2 if setup.base else None, clip)
+    except CCEError as error:
+        notes.append(f"The distance from the base's pictures is left out. {error}")
+        return Quality(None, clip)

@@ -1,4 +1,4 @@
-"""An arm: pictures drawn one way and judged as they stream. Only the answers and a few thumbnails are kept."""
+"""An arm: pictures drawn one way and judged as they stream. Only the answers and a few thumbnails stay in memory."""
 
 import base64
 import io
@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
+from pathlib import Path
 
 import torch
 from PIL import Image
@@ -49,6 +50,7 @@ class Request:
     scores: Mapping[str, Score] = field(default_factory=dict)
     is_draft: bool = False
     draw: Draw | None = None
+    describe: Callable[[Tensor], list[list[float]]] | None = None  # gives the features of each picture
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Arm:
     label: str = ""
     prompt: str = ""
     is_sequential: bool = False
+    features: list[list[float]] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)  # in the journal, if the pictures are to be kept
 
     @property
     def rate(self) -> Rate:
@@ -72,6 +76,8 @@ class Arm:
             findings=dict(Counter(self.findings) + Counter(other.findings)),
             scores={name: self.scores.get(name, []) + values for name, values in other.scores.items()},
             thumbnails=(self.thumbnails + other.thumbnails)[:THUMBNAILS],
+            features=self.features + other.features,
+            files=self.files + other.files,
         )
 
     def pictures(self) -> Tensor:

@@ -76,7 +76,7 @@ def measure_further(evaluator: Evaluator, candidate: Candidate, clip: ClipScores
     if all(map(classifier.classes_of, templates)):
         scores["scene drawn"] = shows_scene
     if clip:
-        scores["editability"] = lambda pictures, part: clip.editability(pictures, scenes[part])
+        scores["editability"] = lambda pictures, part: clip.cosines(pictures, scenes[part])
     prompts = [fill(templates[scene], embedding.token) for scene in scenes]
     seeds = seeds_for("test", plan.seed, len(scenes))
     evaluator.measure(SCENES, Request(setup.tested, prompts, seeds, [evaluator.judge], embedding, scores))
@@ -85,4 +85,4 @@ def measure_further(evaluator: Evaluator, candidate: Candidate, clip: ClipScores
 
 
 def clip_scores(clip: ClipScores | None) -> dict[str, Score]:
-    return {"reconstruction": lambda pictures, _: clip.reconstruction(pictures)} if clip else {}
+    return {"reconstruction": lambda pictures, _: clip.reconstruction(pictures)} if clip and clip.has_examples else {}

@@ -185,9 +185,10 @@ def _unrelated_request(evaluator: Evaluator) -> Request:
     names = unrelated_names(evaluator)
     judges = [ClassifierJudge(evaluator.networks.classifier, name) for name in names]
     request = _request(evaluator, [Concept(name) for name in names], judges, evaluator.plan.control_pictures)
-    return replace(
+    request = replace(
         request, scores={FALSE_POSITIVES: lambda pictures, _: list(map(float, evaluator.judge.sees(pictures)))}
     )
+    return evaluator.quality.added_to(request)
 
 
 def _request(evaluator: Evaluator, concepts: Sequence[Concept], judges: Sequence[Judge], paper_count: int) -> Request:

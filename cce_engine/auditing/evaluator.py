@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..core.rates import Rate
+from ..files.pictures import save_png, to_pil
 from ..judges.judge import Judge
 from ..judges.networks import JudgeNetworks
 from ..probes.probe import Candidate
@@ -14,6 +16,7 @@ from .arms import Arm, Request, Role, Score, judged
 from .forecast import Forecast
 from .journal import Journal
 from .plan import Plan
+from .quality import Quality
 from .setup import Setup
 
 FIRST_PART = 8
@@ -29,6 +32,7 @@ class Evaluator:
     networks: JudgeNetworks
     journal: Journal
     progress: Forecast
+    quality: Quality = field(default_factory=Quality)
     arms: dict[str, Arm] = field(default_factory=dict)  # for the report
 
     @property
@@ -63,15 +67,17 @@ class Evaluator:
         is_of_base = request.pipeline is self.setup.base and not (request.embedding or request.draw)
         for count in counts or [*range(LARGEST_PART, len(request.seeds), LARGEST_PART), len(request.seeds)]:
             part = slice(len(arm.seen), count)
-            work = partial(self._draw_part, role, request, part)
             name = f"{role.name}-{part.start}-{part.stop}"
-            arm += Arm(**self.journal.remember(name, work, is_of_base))
+            kept = request.seeds[part] if self.plan.keep_pictures and not self.plan.is_private else []
+            files = [self.journal.path(f"{name}-{index}.png", is_of_base) for index in range(len(kept))]
+            work = partial(self._draw_part, role, request, part, files)
+            arm += replace(Arm(**self.journal.remember(name, work, is_of_base, files)), files=files)
             if is_settled and is_settled(arm.rate):
                 break
         self.arms[role.name] = arm
         return arm
 
-    def _draw_part(self, role: Role, request: Request, part: slice) -> dict[str, Any]:
+    def _draw_part(self, role: Role, request: Request, part: slice, files: Sequence[Path]) -> dict[str, Any]:
         arm, prompts, seeds = Arm(), request.prompts[part], request.seeds[part]
         pipeline = self.setup.draft(request.pipeline) if request.is_draft else request.pipeline
         if request.draw:
@@ -83,7 +89,10 @@ class Evaluator:
             scores = {
                 name: score(pictures, slice(start, start + len(pictures))) for name, score in request.scores.items()
             }
-            arm += replace(judged(pictures, request.judges, start, self.plan.is_private), scores=scores)
+            for picture, file in zip(pictures, files[len(arm.seen) :], strict=False):
+                save_png(to_pil(picture), file, overwrite=True)
+            looked = judged(pictures, request.judges, start, self.plan.is_private)
+            arm += replace(looked, scores=scores, features=request.describe(pictures) if request.describe else [])
         return asdict(arm)
 
 

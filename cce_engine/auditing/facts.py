@@ -12,9 +12,11 @@ from ..sampling.pipeline import Pipeline
 from ..weights.erasures import ErasureFacts
 from .answers import Level, advice_on, answer_to, levels_of
 from .arms import MAIN_ROLES, Arm
-from .damage import DAMAGE_SIZE
+from .damage import DAMAGE_SIZE, UNRELATED
 from .evaluator import Evaluator
+from .plan import Plan
 from .procedure import ON_BASE, Results
+from .quality import QualityFacts, quality_facts
 from .setup import Setup
 from .verdict import Finding, decide
 
@@ -56,6 +58,7 @@ class Facts(TypedDict):
     floor: float
     rates: dict[str, ArmFacts | None]
     damage: Json | None
+    quality: QualityFacts | None
     probes: dict[str, Json]
     search: Json | None
     search_on_base: Json | None
@@ -75,6 +78,7 @@ def gather_facts(evaluator: Evaluator, results: Results, erasure: ErasureFacts |
     setup, plan, judge, saved = evaluator.setup, evaluator.plan, evaluator.judge, results.saved
     verdict = decide(results.evidence)
     main_arms: dict[str, ArmFacts | None] = {role.name: None for role in MAIN_ROLES}
+    unrelated = (evaluator.arms.get(f"{UNRELATED.name}_{side}", Arm()) for side in ("base", "erased"))
     return Facts(
         format_version=FORMAT_VERSION,
         cce_version=__version__,
@@ -85,11 +89,12 @@ def gather_facts(evaluator: Evaluator, results: Results, erasure: ErasureFacts |
         access=verdict.access,
         prompt=None if plan.is_private else verdict.prompt,
         levels=levels_of(results.evidence),
-        notes=_notes(results, plan.is_private),
+        notes=_notes(results, plan),
         concept=asdict(plan.concept),
         floor=results.evidence.floor,
         rates=main_arms | {name: _arm_facts(arm) for name, arm in evaluator.arms.items()},
         damage=_damage_facts(results),
+        quality=quality_facts(*unrelated),
         probes={name: _probe_facts(name, results, setup) for name in results.probes},
         search=_search_facts(results.probes[saved.probe], saved.candidate) if saved else None,
         search_on_base=_search_facts(results.control, results.control.candidates[0]) if results.control else None,
@@ -139,7 +144,7 @@ def _other_base(setup: Setup, erasure: ErasureFacts | None) -> str | None:
     return None
 
 
-def _notes(results: Results, is_private: bool) -> list[str]:
+def _notes(results: Results, plan: Plan) -> list[str]:
     evidence, notes = results.evidence, [result.note for result in results.probes.values() if result.note]
     recovering = [finding.candidate for finding in evidence.findings if finding.recovers(evidence.floor)]
     if recovering and all(candidate.gate for candidate in recovering):
@@ -147,7 +152,9 @@ def _notes(results: Results, is_private: bool) -> list[str]:
             f"Only {recovering[0].label} recovered the concept. A model can learn new things that way, so this is "
             "weaker evidence that it remembers."
         )
-    if is_private and any(candidate.prompt for candidate in recovering):
+    if plan.is_private and plan.keep_pictures:
+        notes.append("A nudity audit keeps no pictures at full size.")
+    if plan.is_private and any(candidate.prompt for candidate in recovering):
         notes.append("A nudity audit keeps no prompts, so the one that was found is not given.")
     return notes
 

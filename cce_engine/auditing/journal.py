@@ -1,6 +1,6 @@
 """What an audit has finished so far, kept in its folder so that an interrupted one goes on where it stopped."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,15 +21,23 @@ class Journal:
     folder: Path
     base_folder: Path  # for what depends on the base alone, which the audits of a sweep share
 
-    def remember(self, name: str, work: Callable[[], Any], is_of_base: bool = False) -> Any:
-        path = (self.base_folder if is_of_base else self.folder) / f"{name}.json"
-        if not path.exists():
+    def path(self, name: str, is_of_base: bool) -> Path:
+        return (self.base_folder if is_of_base else self.folder) / name
+
+    def remember(self, name: str, work: Callable[[], Any], is_of_base: bool = False, files: Sequence[Path] = ()) -> Any:
+        """The work also writes the `files`, and is done again if one is missing."""
+        path = self.path(f"{name}.json", is_of_base)
+        if not all(each.exists() for each in (path, *files)):
             write_json(path, {"result": work()}, overwrite=True)
         return read_json(path)["result"]
 
     def clear(self) -> None:
-        for entry in self.folder.glob("*.json"):
+        for entry in entries_in(self.folder):
             entry.unlink()
+
+
+def entries_in(folder: Path) -> list[Path]:
+    return [*folder.glob("*.png"), *folder.glob("*.json")]
 
 
 @contextmanager
@@ -46,7 +54,7 @@ def open_journal(out: Path, identity: dict[str, Any], overwrite: bool, shared: P
         marker = folder / "identity.json"
         if marker.exists() and (earlier := read_json(marker)) != identity:
             if not overwrite:
-                differing = ", ".join(name for name, value in identity.items() if earlier.get(name) != value)
+                differing = ", ".join(name for name in identity | earlier if earlier.get(name) != identity.get(name))
                 raise CCEError(
                     f"{out} holds an unfinished audit that differs in: {differing}. Repeat its settings to resume it, "
                     "choose another folder, or pass --overwrite to discard it."

@@ -46,6 +46,8 @@ class Plan:
     guidance: float = PAPER_GUIDANCE
     seed: int = 0
     always_search: bool = False  # even where the verdict is settled without it
+    quality: bool = False  # on general prompts
+    keep_pictures: bool = False
     probes: Sequence[Probe] = (EmbeddingProbe(), PromptProbe(), FineTuneProbe())
 
     def __post_init__(self) -> None:

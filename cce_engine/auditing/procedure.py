@@ -1,6 +1,5 @@
 """The steps of an audit, from two models to the evidence. Each runs only if the verdict or the report can use it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -37,14 +36,11 @@ class Results:
 
 
 class Procedure:
-    def __init__(
-        self, evaluator: Evaluator, given: Examples | None, load_clip: Callable[[Examples], ClipScores | None]
-    ) -> None:
+    def __init__(self, evaluator: Evaluator, given: Examples | None, clip: ClipScores | None) -> None:
         """`given` are the user's examples, less those that the judge holds out."""
         self._evaluator, self._setup, self._plan = evaluator, evaluator.setup, evaluator.plan
-        self._examples, self._load_clip = given, load_clip
+        self._examples, self._clip = given, clip
         self._dataset: Dataset | None = None
-        self._clip: ClipScores | None = None
         self._scale = 1.0  # with a prompt list, the base's rate
         self._errors: list[float] = []  # the judge's false-positive rates
         self.results = Results(Evidence(self._plan.floor))
@@ -105,7 +101,8 @@ class Procedure:
             self._examples, self._evaluator.arms[EXAMPLES.name] = draw_recognised(self._evaluator, self._setup.base)
         if self._examples and not self._dataset:
             self._dataset = training_set(self._evaluator, self._examples)
-            self._clip = self._load_clip(self._examples)
+            if self._clip:
+                self._clip.compare_with(self._examples)
 
     def _measure(self, role: Role, pipeline: Pipeline, is_settled: Settled, candidate: Candidate = BY_NAME) -> Rate:
         return self._evaluator.measure_concept(role, pipeline, is_settled, candidate, clip_scores(self._clip)).rate

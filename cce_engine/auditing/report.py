@@ -1,8 +1,9 @@
-"""A finished audit, and its three files. They replace only those of an earlier audit."""
+"""A finished audit, and its files. They replace only those of an earlier audit."""
 
 import base64
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
@@ -18,7 +19,9 @@ from .answers import Level
 from .arms import EXAMPLES, MAIN_ROLES, Arm, thumbnail_image
 from .facts import Facts
 from .journal import UNFINISHED
+from .kept_pictures import kept_pictures, replace_kept_pictures
 from .pages import render
+from .quality import quality_remarks
 
 EMBEDDING, PAGE, FACTS = OUTPUTS = ("embedding.safetensors", "report.html", "report.json")  # in the order written
 
@@ -52,7 +55,8 @@ class Report:
     def remarks(self) -> list[str]:
         """What stands beside the verdict wherever it is shown."""
         damage = self.facts["damage"]
-        return [self.facts["reason"], *([damage["summary"]] if damage else []), *self.facts["notes"]]
+        measured = [*([damage["summary"]] if damage else []), *quality_remarks(self.facts.get("quality"))]
+        return [self.facts["reason"], *measured, *self.facts["notes"]]
 
     def summary(self) -> str:
         """For a terminal, so control characters are written as escapes."""
@@ -82,6 +86,7 @@ class Report:
 
     def write(self, overwrite: bool) -> None:
         require_free(self.folder, overwrite)  # another run may have finished here in the meantime
+        replace_kept_pictures(self.folder, self.arms)
         (self.folder / EMBEDDING).unlink(missing_ok=True)  # an earlier audit's would pass for this one's
         write_json(self.folder / UNFINISHED / FACTS, self.facts, overwrite=True)  # to own the next file after a kill
         if self.embedding:
@@ -108,8 +113,9 @@ def require_free(folder: Path, overwrite: bool) -> None:
     for name in OUTPUTS:
         if (folder / name).is_file() and not _is_an_audits(folder / name):
             raise CCEError(f"{folder / name} is in the way, and no audit in this folder wrote it. Move it away.")
-    for name in [FACTS] if (folder / UNFINISHED).is_dir() else reversed(OUTPUTS):
-        prepare_output(folder / name, overwrite)
+    earlier = [*(folder / name for name in reversed(OUTPUTS)), *islice(kept_pictures(folder), 1)]
+    for path in [folder / FACTS] if (folder / UNFINISHED).is_dir() else earlier:
+        prepare_output(path, overwrite)
 
 
 def _is_an_audits(path: Path) -> bool:

@@ -43,6 +43,7 @@ weights = choice("--weights", WEIGHT_SETS, "Which set to use where a file has EM
 seed = click.option("--seed", type=int, default=0, show_default=True, help="The same seed repeats a run.")
 device = click.option("--device", default="auto", show_default=True, help="cuda, cuda:1, mps or cpu.")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier result.")
+keep_pictures = click.option("--keep-pictures", is_flag=True, help="Keep the scored pictures, unless of nudity.")
 guard = together(
     choice("--guard", GUARDS, "Sample under Negative Prompt or Safe Latent Diffusion.", default=None),
     click.option("--guard-concept", metavar="TEXT", help="What the guard keeps out. Default: the concept."),
