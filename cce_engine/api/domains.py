@@ -3,6 +3,7 @@
 from ..core.domain import GENERAL, Domain
 from ..erasers.job import Hyperparameters
 from ..erasers.methods import METHODS
+from ..erasers.replay import HARDENING
 from ..lab import is_lab_vocabulary
 from ..lab.settings import DOMAIN, ERASERS
 from ..weights.checkpoint import Checkpoint
@@ -16,3 +17,7 @@ def usual_settings(method: str, model: Checkpoint) -> Hyperparameters:
     if domain_of(model) is DOMAIN:
         return ERASERS[method]
     return METHODS[method].published_for(model.architecture.family)
+
+
+def hardening_settings(model: Checkpoint) -> Hyperparameters:
+    return ERASERS["harden"] if domain_of(model) is DOMAIN else HARDENING

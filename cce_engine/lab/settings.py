@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ..backbones.student import is_cross_attention, is_text_projection, is_unconditional
+from ..backbones.student import is_any, is_cross_attention, is_text_projection, is_unconditional
 from ..core.concepts import Concept
 from ..core.domain import Domain
 from ..core.templates import KINDS, TRAINING_TEMPLATES
@@ -50,4 +50,5 @@ ERASERS = {
     "fmn": _settings(35, 2e-3, 16, 16, layers=_is_key),  # moving any other layer that far ruins every word
     "ac": _settings(100, 3e-4, 16, 54, layers=is_text_projection),
     "ac-noise": _settings(100, 4e-4, 16, 54, layers=is_text_projection),
+    "harden": _settings(40, 3e-4, 16, 48, sampling_steps=10, layers=is_any),
 }

@@ -1,0 +1,1 @@
+"""Hardening: search, erase what was found, and search again."""
