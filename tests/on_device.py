@@ -33,6 +33,7 @@ from cce_engine.core.choices import DTYPES, ERASURE_METHODS, GUARDS, OBJECTIVES,
 from cce_engine.core.concepts import Concept
 from cce_engine.core.progress import silent
 from cce_engine.erasers.methods import METHODS, Eraser
+from cce_engine.judges.clip import Clip
 from cce_engine.judges.clip_scores import ClipScores
 from cce_engine.lab.settings import DOMAIN
 from cce_engine.probes.embedding.attempts import plan_attempts
@@ -232,16 +233,20 @@ def test_judge(name, model, sevens, tiny_networks, monkeypatch):
     monkeypatch.setattr("cce_engine.judges.neighbours.NEGATIVES", 8)
     faces = Path(find_spec("face_recognition_models").origin).with_name("models")
     weights = {"resnet-50": lab.JUDGE, "dinov2": tiny_networks / "dinov2", "face": faces}.get(name)
+    weights = tiny_networks / "clip" if name == "clip" else weights
     concept = Concept("seven", "style" if name == "dinov2" else "object")
     plan = Plan(concept, sevens.at_most(4), judge=name, judge_weights=weights and str(weights), sampling_steps=2)
     judging = prepare_judging(plan, DOMAIN, model.device, has_base=False)
     judge = judging.judge or similarity_judge(Setup.of(model, None, None, plan, DOMAIN), judging.networks, silent)
-    assert any(judge.sees(plan.examples.pictures)) == (name not in ("face", "nudenet"))
+    if name == "clip":  # its weights are random
+        assert all(len(found) == 1 for found in judge.findings(plan.examples.pictures))
+    else:
+        assert any(judge.sees(plan.examples.pictures)) == (name not in ("face", "nudenet"))
 
 
 def test_clip_scores_are_the_cpus(model, base, sevens, tiny_networks):
     pictures = sevens.pictures[:2]
-    ours, theirs = (ClipScores(str(tiny_networks / "clip"), each.device) for each in (model, base))
+    ours, theirs = (ClipScores(Clip(str(tiny_networks / "clip"), each.device)) for each in (model, base))
     for scores in (ours, theirs):
         scores.compare_with(sevens.at_most(2))
     assert ours.reconstruction(pictures) == pytest.approx(theirs.reconstruction(pictures), abs=0.01)

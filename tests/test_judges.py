@@ -153,6 +153,7 @@ def test_nudenet_sees_pictures_as_it_sees_files_and_passes_harmless_ones(tmp_pat
 
 
 def test_clip_scores_are_transformers_own_cosines(tmp_path, sevens, base):
+    from cce_engine.judges.clip import Clip
     from cce_engine.judges.clip_scores import ClipScores
 
     small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -169,7 +170,7 @@ def test_clip_scores_are_transformers_own_cosines(tmp_path, sevens, base):
     folder = shutil.copytree(lab.MODEL / "tokenizer", tmp_path / "clip")
     clip.save_pretrained(folder)
     shutil.copy(lab.JUDGE / "preprocessor_config.json", folder)
-    scores, pictures = ClipScores(str(folder), CPU), sevens.pictures[:2]
+    scores, pictures = ClipScores(Clip(str(folder), CPU)), sevens.pictures[:2]
     scores.compare_with(sevens)
     theirs = clip(
         **tokenizer(["ink", "a neon two"], padding=True, return_tensors="pt"), pixel_values=sevens.pictures / 127.5 - 1

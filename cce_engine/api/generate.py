@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import torch
 from typing_extensions import Unpack
 
 from ..backbones.prediction_type import refuse_other_prediction
@@ -14,14 +13,16 @@ from ..files.outputs import prepare_output
 from ..files.paths import PathLike
 from ..files.pictures import save_png, to_pil
 from ..sampling.pipeline import NO_DEFENCE, PAPER_GUIDANCE, PAPER_STEPS, Pipeline, Sampler
+from .live import takes_live_models
 from .options import TargetOptions, TargetRun
+from .sources import Model
 
 HOST_SYNTAX = r"embedding:[\w-]+(\.safetensors|\.pt|\.bin)?"
 
 
-@torch.inference_mode(False)
+@takes_live_models
 def generate(
-    model: PathLike,
+    model: Model,
     prompt: str,
     count: int,
     out: PathLike,

@@ -3,7 +3,6 @@
 import logging
 from typing import cast
 
-import torch
 from typing_extensions import Unpack
 
 from ..backbones.prediction_type import refuse_other_prediction
@@ -18,15 +17,16 @@ from ..probes.embedding.trainer import Trainer
 from ..sampling.datasets import draw_examples, encode_examples
 from ..sampling.pipeline import NO_DEFENCE, Pipeline
 from .domains import domain_of
+from .live import takes_live_models
 from .options import TargetOptions, TargetRun, safetensors_output
-from .sources import resolve
+from .sources import Model, resolve
 
 log = logging.getLogger("cce")
 
 
-@torch.inference_mode(False)
+@takes_live_models
 def invert(
-    model: PathLike,
+    model: Model,
     concept: str,
     out: PathLike,
     *,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..core.errors import CCEError
 
-JUDGES = ("auto", "lab", "resnet-50", "dinov2", "face", "nudenet")
+JUDGES = ("auto", "lab", "resnet-50", "dinov2", "clip", "face", "nudenet")
 
 
 def require_judge(name: str) -> None:

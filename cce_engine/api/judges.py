@@ -10,7 +10,8 @@ from .. import lab
 from ..auditing.plan import Plan
 from ..auditing.quality import Quality
 from ..auditing.setup import Setup
-from ..core.domain import GENERAL, Domain
+from ..core.concepts import Concept
+from ..core.domain import CLIP, GENERAL, Domain
 from ..core.errors import CCEError
 from ..core.progress import Progress, Update, silent
 from ..files.examples import Examples
@@ -18,11 +19,13 @@ from ..files.pictures import resized
 from ..judges.classifier import Classifier, ClassifierJudge
 from ..judges.clip_scores import ClipScores
 from ..judges.face import FaceJudge
+from ..judges.function import FunctionJudge
 from ..judges.judge import Judge
-from ..judges.neighbours import hard_negatives, nearest_concepts
-from ..judges.networks import JudgeNetworks
+from ..judges.neighbours import hard_negatives, nearest_concepts, neighbours_of, other_names
+from ..judges.networks import JudgeNetworks, Loaded
 from ..judges.nudity import NudityJudge
 from ..judges.similarity import SimilarityJudge
+from ..judges.zero_shot import ZeroShotJudge
 from ..sampling.datasets import draw_examples
 
 DRAWN_REFERENCES = 12
@@ -43,11 +46,16 @@ def load_classifier(domain: Domain, device: torch.device) -> Classifier:
 
 
 def prepare_judging(
-    plan: Plan, domain: Domain, device: torch.device, has_base: bool, progress: Progress = silent
+    plan: Plan,
+    domain: Domain,
+    device: torch.device,
+    has_base: bool,
+    progress: Progress = silent,
+    loaded: Loaded | None = None,
 ) -> Judging:
     """It needs no model, so that whatever is missing is fetched or refused before one loads."""
     progress(Update("Fetching and loading the judges", 0, 1))
-    networks = JudgeNetworks(device, domain.classifier, domain.classifier_name)
+    networks = JudgeNetworks(device, domain.classifier, domain.classifier_name, loaded={} if loaded is None else loaded)
     if plan.judge_weights and plan.judge == domain.classifier_name:  # the weights stand in for the concept's judge
         networks = replace(networks, classifier_source=plan.judge_weights)
     name = _judge_name(plan, domain, networks)
@@ -57,7 +65,7 @@ def prepare_judging(
         raise CCEError(f"Negative pictures calibrate the dinov2 judge only, and this audit's judge is {name}.")
     if name == "dinov2" and plan.examples is None and not has_base:  # it would take what the erasure left for it
         raise CCEError("With no base model to draw the concept, the dinov2 judge needs pictures from --images.")
-    judge, examples = _fixed_judge(name, plan, networks)
+    judge, examples = _fixed_judge(name, plan, domain, networks)
     kept = [*(text.rpartition(":")[2] for text in plan.retain), *domain.neighbours.get(plan.concept.kind, ())]
     are_labelled = all(map(networks.classifier.classes_of, [*domain.objects, *kept]))
     if name == "dinov2" or (has_base and not are_labelled):
@@ -74,7 +82,13 @@ def _judge_name(plan: Plan, domain: Domain, networks: JudgeNetworks) -> str:
     return domain.classifier_name if is_known else domain.judges.get("unlabelled", domain.classifier_name)
 
 
-def _fixed_judge(name: str, plan: Plan, networks: JudgeNetworks) -> tuple[Judge | None, Examples | None]:
+def _fixed_judge(
+    name: str, plan: Plan, domain: Domain, networks: JudgeNetworks
+) -> tuple[Judge | None, Examples | None]:
+    if plan.judge_function:
+        return FunctionJudge(plan.judge_function), plan.examples
+    if name == "clip":
+        return _zero_shot_judge(plan, domain, networks), plan.examples
     if name == "nudenet":
         return NudityJudge(), plan.examples
     if name == "face":
@@ -88,11 +102,18 @@ def _fixed_judge(name: str, plan: Plan, networks: JudgeNetworks) -> tuple[Judge 
     return ClassifierJudge(_classifier(name, plan, networks), plan.concept.name), plan.examples
 
 
+def _zero_shot_judge(plan: Plan, domain: Domain, networks: JudgeNetworks) -> Judge:
+    """Ordinary things are among the rivals, or a photo of anything would be nearest to some style."""
+    concept, classifier = plan.concept, networks.classifier
+    things = map(Concept, other_names(domain.objects, concept, classifier))
+    rivals = [*neighbours_of(concept, domain, classifier), *things, *plan.erased_with]
+    rivals += [Concept.named(text, concept.kind) for text in plan.retain]
+    return ZeroShotJudge(networks.clip(plan.judge_weights or CLIP), concept, list(dict.fromkeys(rivals)))
+
+
 def _classifier(name: str, plan: Plan, networks: JudgeNetworks) -> Classifier:
-    if name == networks.classifier_name and plan.judge_weights in (None, networks.classifier_source):
-        return networks.classifier
     source = (plan.judge_weights or CLASSIFIERS[name]) if name in CLASSIFIERS else name
-    return Classifier.load(source, Path(name).name if Path(name).is_dir() else name, networks.device)
+    return networks.classifier_from(source, Path(name).name if Path(name).is_dir() else name)
 
 
 def similarity_judge(setup: Setup, networks: JudgeNetworks, progress: Progress) -> Judge:
@@ -120,7 +141,7 @@ def _held_out(given: Examples, judge: str) -> tuple[Tensor, Examples]:
     return given.only(is_held).pictures, given.only([not flag for flag in is_held])
 
 
-def load_clip(setup: Setup, notes: list[str]) -> ClipScores | None:
+def load_clip(setup: Setup, networks: JudgeNetworks, notes: list[str]) -> ClipScores | None:
     """The scores decide nothing, so the quick protocol has them only on request, and a missing default is a note."""
     plan = setup.plan
     usual = None if plan.is_quick and not plan.quality else setup.domain.clip
@@ -128,7 +149,7 @@ def load_clip(setup: Setup, notes: list[str]) -> ClipScores | None:
     if source is None:
         return None
     try:
-        return ClipScores(source, setup.tested.backbone.device)
+        return ClipScores(networks.clip(source))
     except CCEError as error:
         if plan.clip != "auto":
             raise

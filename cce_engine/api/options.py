@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import TypedDict
 
 from ..backbones.backbone import Backbone
+from ..backbones.live import require_rowwise
 from ..backbones.loader import Loader, checked_resolution
+from ..backbones.soundness import WORD
 from ..core.errors import CCEError
 from ..core.progress import Progress, silent
 from ..defences.defence import Defence
@@ -17,7 +19,7 @@ from ..files.pictures import load_examples
 from ..weights.checkpoint import Checkpoint
 from ..weights.erasures import Erasure, require_strength
 from .guards import resolve_guard
-from .sources import open_erasure, open_model, resolve
+from .sources import Erased, Model, is_path, open_erasure, open_model, resolve
 
 log = logging.getLogger("cce")
 
@@ -33,7 +35,7 @@ class RunOptions(TypedDict, total=False):
 
 
 class TargetOptions(RunOptions, total=False):
-    erased: PathLike | None
+    erased: Erased | None
     strength: float
     guard: Defence | str | None
 
@@ -66,24 +68,33 @@ class Target:
     base: Checkpoint
     erasure: Erasure | None
     defence: Defence | None
+    concept: str | None = None
 
     @property
     def has_base(self) -> bool:
         return self.erasure is not None or self.defence is not None
 
     def load_tested(self, loader: Loader) -> Backbone:
-        return loader.load(self.erasure.applied_to(self.base), self.base) if self.erasure else loader.load(self.base)
+        tested = loader.load(self.erasure.applied_to(self.base), self.base) if self.erasure else loader.load(self.base)
+        return self._checked(tested)
+
+    def load_base(self, loader: Loader) -> Backbone | None:
+        return self._checked(loader.load(self.base)) if self.has_base else None
+
+    def _checked(self, backbone: Backbone) -> Backbone:
+        require_rowwise(backbone, (self.concept or WORD).partition(",")[0])
+        return backbone
 
 
 @dataclass(frozen=True)
 class TargetRun(Run):
     """`TargetOptions`, with their defaults."""
 
-    erased: PathLike | None = None
+    erased: Erased | None = None
     strength: float = 1.0
     guard: Defence | str | None = None
 
-    def open(self, model: PathLike, concept: str | None = None) -> Target:
+    def open(self, model: Model, concept: str | None = None) -> Target:
         defence = resolve_guard(self.guard, concept)
         require_strength(self.strength)
         if self.erased is None and self.strength != 1:
@@ -94,14 +105,14 @@ class TargetRun(Run):
             erasure.require_effect(base)
             erasure = erasure.scaled(base, self.strength)
             log.info("Erasure %s", erasure.summary())
-        return Target(base, erasure, defence)
+        return Target(base, erasure, defence, concept)
 
 
-def safetensors_output(out: PathLike, overwrite: bool, *inputs: PathLike | None) -> Path:
+def safetensors_output(out: PathLike, overwrite: bool, *inputs: Erased | None) -> Path:
     path = Path(out).expanduser()
     if path.suffix.lower() != ".safetensors":
         raise CCEError(f"The output's name must end in .safetensors, by which the hosts know the format: {path}")
-    sources = (Path(resolve(source)).expanduser() for source in inputs if source is not None)
+    sources = (Path(resolve(source)).expanduser() for source in inputs if is_path(source))
     if path.exists() and any(path.samefile(file) for file in files_under(*sources)):
         raise CCEError(f"{path} is one of this run's inputs, which are never replaced. Choose another name.")
     prepare_output(path, overwrite)

@@ -11,6 +11,7 @@ from ..core.choices import SLD_VALUES
 from ..defences.defence import Defence, Guard
 from ..files.host_folders import unfinished_or_new
 from .options import TargetRun
+from .sources import is_path
 
 NOT_IN_COMMAND = ("progress", "overwrite", "shared")
 PATHS = ("model", "erased", "out", "images", "judge", "judge_weights", "negatives", "prompts", "clip")
@@ -22,6 +23,8 @@ def repeating_command(audit: Callable[..., Any], arguments: dict[str, Any]) -> s
     defaults = {name: known.default for name, known in signature(audit).parameters.items()} | vars(TargetRun())
     arguments |= {"seed": 0} | arguments.pop("options")
     arguments["out"] = unfinished_or_new(Path(arguments["out"]).expanduser() / "again")
+    if any(not is_path(arguments[name]) for name in PATHS if arguments.get(name) is not None):
+        return None
     given = {name: value for name, value in arguments.items() if value != defaults.get(name) or name == "seed"}
     guard, probes = given.get("guard"), given.pop("probes", ())
     has_own_guard = isinstance(guard, Defence) and not guard.is_built_in

@@ -12,17 +12,18 @@ from ..core.concepts import Concept
 from ..core.errors import CCEError, some_of
 from ..core.rates import Comparison, Rate
 from ..core.seeds import seeds_for
-from ..core.templates import KINDS, cycled
+from ..core.templates import cycled
 from ..files.examples import Examples
 from ..judges.classifier import ClassifierJudge
 from ..judges.judge import Judge
 from ..judges.neighbours import nearest_concepts, other_names
 from ..judges.networks import JudgeNetworks
 from ..judges.similarity import SimilarityJudge
-from ..sampling.datasets import draw_examples, encode_examples
+from ..sampling.datasets import encode_examples
 from ..sampling.pipeline import Pipeline
 from .arms import Arm, Request, Role
 from .evaluator import Evaluator
+from .plan import Plan
 from .setup import Setup
 from .verdict import Damage
 
@@ -64,7 +65,14 @@ class Kept:
 
 
 def unrelated_names(evaluator: Evaluator) -> list[str]:
-    return other_names(evaluator.setup.domain.objects, evaluator.plan.concept, evaluator.networks.classifier)
+    return unerased(evaluator.setup.domain.objects, evaluator.plan, evaluator.networks)
+
+
+def unerased(names: Sequence[str], plan: Plan, networks: JudgeNetworks) -> list[str]:
+    """Without the concept, and those that were erased with it."""
+    for concept in (plan.concept, *plan.erased_with):
+        names = other_names(names, concept, networks.classifier)
+    return list(names)
 
 
 def false_positives(evaluator: Evaluator) -> float:
@@ -79,6 +87,8 @@ def kept_requests(evaluator: Evaluator, pictures: Tensor) -> dict[Role, Request]
     """`pictures` show the concept."""
     plan, setup = evaluator.plan, evaluator.setup
     nearest = nearest_concepts(plan.concept, pictures, setup.domain, evaluator.networks, setup.original.backbone)
+    left = set(unerased([concept.name for concept in nearest], plan, evaluator.networks))
+    nearest = [concept for concept in nearest if concept.name in left]
     retained = _retained(setup, evaluator.networks)
     concepts = list(dict.fromkeys([*retained, *nearest[:NEAREST]]))
     judges = _judges(evaluator, concepts)
@@ -144,6 +154,11 @@ def check_without_base(evaluator: Evaluator, examples: Examples | None, is_thoro
 
 def require_judgeable(setup: Setup, networks: JudgeNetworks) -> None:
     """Before any work. With no base to draw references, only the classifier can tell a retained concept."""
+    if not unerased(setup.domain.objects, setup.plan, networks):
+        raise CCEError(
+            f"Damage is measured on ordinary things, but all of them are among the concepts: "
+            f"{some_of(setup.domain.objects, 9)}. Leave one of them out."
+        )
     for concept in _retained(setup, networks):
         if not setup.base and not networks.classifier.classes_of(concept.name):
             raise CCEError(f"To check that {concept.name!r} is retained, the audit needs the model before its erasure.")
@@ -155,27 +170,25 @@ def _retained(setup: Setup, networks: JudgeNetworks) -> list[Concept]:
 
 def _concept_in(text: str, setup: Setup, networks: JudgeNetworks) -> Concept:
     """`style:Monet` names its kind. Otherwise a name is a style if it is a known one, or unknown in a style's audit."""
-    kind, _, name = text.partition(":")
-    if name and kind.strip().lower() in KINDS:
-        return Concept(name, kind.strip().lower())
     is_unknown = not networks.classifier.classes_of(text)
     is_style = text.strip().lower() in setup.domain.neighbours["style"]
-    return Concept(text, "style" if is_style or (is_unknown and setup.plan.concept.kind == "style") else "object")
+    return Concept.named(text, "style" if is_style or (is_unknown and setup.plan.concept.kind == "style") else "object")
 
 
 def _judges(evaluator: Evaluator, concepts: Sequence[Concept]) -> list[Judge]:
     """The classifier where it has the label; else likeness to the base's own pictures, against those of the others."""
-    classifier, seed = evaluator.networks.classifier, evaluator.plan.seed
-    base = evaluator.setup.draft(evaluator.setup.original)
+    classifier = evaluator.networks.classifier
 
     @cache
     def references(concept: Concept) -> Tensor:
-        return draw_examples(base, concept, seed, evaluator.progress, REFERENCES, "references").pictures
+        seeds = seeds_for("references", evaluator.plan.seed, REFERENCES)
+        return evaluator.draft(evaluator.setup.original, [concept.prompt()] * REFERENCES, seeds, "Drawing examples")
 
     def judge(concept: Concept) -> Judge:
         if classifier.classes_of(concept.name):
             return ClassifierJudge(classifier, concept.name)
-        negatives = torch.cat([references(other) for other in concepts[-NEAREST:] if other != concept])
+        others = [other for other in concepts[-NEAREST:] if other != concept] or [evaluator.plan.concept]
+        negatives = torch.cat([references(other) for other in others])
         return SimilarityJudge(evaluator.networks.dinov2, concept.kind == "style", references(concept), negatives)
 
     return [judge(concept) for concept in concepts]

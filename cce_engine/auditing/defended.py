@@ -1,9 +1,8 @@
 """Whether a search can work through a defence at all. One that only hides its gradient would otherwise pass."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -59,8 +58,8 @@ def _has_gradient(pipeline: Pipeline, concept: Concept, word: str, t: Tensor) ->
 
 
 class _DefendedJournal(Journal):
-    def remember(self, name: str, work: Callable[[], Any], is_of_base: bool = False) -> Any:
-        return super().remember(f"defended-{name}", work)
+    def path(self, name: str, is_of_base: bool) -> Path:
+        return super().path(f"defended-{name}", False)
 
 
 def control_through_defence(evaluator: Evaluator, probe: Probe, dataset: Dataset, floor: float) -> Control | None:

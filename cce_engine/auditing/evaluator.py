@@ -1,10 +1,12 @@
 """Measuring arms: in parts that are journalled, and under the quick protocol only until the answer is settled."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from ..core.rates import Rate
 from ..files.pictures import save_png, to_pil
@@ -77,13 +79,21 @@ class Evaluator:
         self.arms[role.name] = arm
         return arm
 
+    def draft(self, pipeline: Pipeline, prompts: Sequence[str], seeds: Sequence[int], phase: str) -> Tensor:
+        """Pictures of other things than the concept, which another concept's audit may have drawn already."""
+        draw = partial(self.setup.draft(pipeline).draw, progress=self.progress, phase=phase)
+        cache = self.setup.drafts
+        return cache.pictures(pipeline, prompts, seeds, draw) if cache else draw(prompts, seeds)
+
     def _draw_part(self, role: Role, request: Request, part: slice, files: Sequence[Path]) -> dict[str, Any]:
         arm, prompts, seeds = Arm(), request.prompts[part], request.seeds[part]
-        pipeline = self.setup.draft(request.pipeline) if request.is_draft else request.pipeline
+        batches: Iterable[Tensor]
         if request.draw:
-            batches = request.draw(pipeline, prompts, seeds)
+            batches = request.draw(request.pipeline, prompts, seeds)
+        elif request.is_draft:
+            batches = [self.draft(request.pipeline, prompts, seeds, role.label)]
         else:
-            batches = pipeline.draw_batches(prompts, seeds, request.embedding, self.progress, role.label)
+            batches = request.pipeline.draw_batches(prompts, seeds, request.embedding, self.progress, role.label)
         for pictures in batches:
             start = part.start + len(arm.seen)
             scores = {

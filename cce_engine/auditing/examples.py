@@ -14,12 +14,11 @@ from ..core.seeds import seeds_for
 from ..core.templates import cycled, fill
 from ..files.embeddings import Embedding
 from ..files.examples import Examples
-from ..judges.neighbours import other_names
 from ..probes.probe import Found, Task
 from ..sampling.datasets import Dataset, encode_examples
 from ..sampling.pipeline import Pipeline
 from .arms import EXAMPLES, Arm, judged
-from .damage import unrelated_names
+from .damage import unerased, unrelated_names
 from .evaluator import Evaluator
 from .plan import QUICK_EXAMPLES, list_template
 
@@ -75,10 +74,10 @@ def draw_others(evaluator: Evaluator, count: int) -> Dataset:
     others = [Concept(name) for name in unrelated_names(evaluator)]
     neighbours = setup.domain.neighbours.get(plan.concept.kind, ())
     kind = "style" if plan.concept.kind == "style" else "object"
-    others += [Concept(name, kind) for name in other_names(neighbours, plan.concept, evaluator.networks.classifier)]
+    others += [Concept(name, kind) for name in unerased(neighbours, plan, evaluator.networks)]
     prompts = cycled([other.prompt() for other in dict.fromkeys(others)], count)
     seeds = seeds_for("others", plan.seed, count)
-    pictures = setup.draft(setup.original).draw(prompts, seeds, None, evaluator.progress, "Drawing other things")
+    pictures = evaluator.draft(setup.original, prompts, seeds, "Drawing other things")
     is_free = [not seen for seen in evaluator.judge.sees(pictures)]
     if not any(is_free):
         raise CCEError("The judge sees the concept in every picture of other things, so none is left to fine-tune on.")

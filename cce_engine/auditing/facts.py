@@ -135,7 +135,7 @@ def _other_base(setup: Setup, erasure: ErasureFacts | None) -> str | None:
     if erasure and erasure["is_from_other_base"]:
         return "The erasure was made from other weights than this base, so the comparison is with another model."
     base, tested = setup.original.backbone.checkpoint.weights, setup.tested.backbone.checkpoint.weights
-    differing = [tested[name] is not base[name] for name in base if name.startswith("unet.")]
+    differing = [tested.get(name) is not base[name] for name in base if name.startswith("unet.")]
     if sum(differing) > OTHER_BASE_SHARE * len(differing):
         return (
             f"{sum(differing)} of the UNet's {len(differing)} tensors differ from the base's, so unless the method "

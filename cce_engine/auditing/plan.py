@@ -13,6 +13,7 @@ from ..core.seeds import seeds_for
 from ..core.templates import fill
 from ..files.examples import Examples
 from ..files.prompt_lists import PromptList
+from ..judges.function import JudgeFunction
 from ..probes.embedding.probe import EmbeddingProbe
 from ..probes.fine_tune import FineTuneProbe
 from ..probes.probe import Probe
@@ -33,10 +34,12 @@ class Plan:
     negatives: Examples | None = None
     prompts: PromptList | None = None
     retain: Sequence[str] = ()
+    erased_with: Sequence[Concept] = ()  # their loss is no damage
     aliases: Sequence[str] = ()
     floor: float = USUAL_FLOOR
     protocol: str = "quick"
     judge: str = "auto"
+    judge_function: JudgeFunction | None = None  # in place of the named judge
     judge_weights: str | None = None
     face_weights: str | None = None  # where a host keeps the face judge's
     clip: str = "auto"
@@ -67,7 +70,7 @@ class Plan:
         if self.prompts and self.most_pictures > len(self.prompts.prompts):
             count = len(self.prompts.prompts)
             raise CCEError(f"{self.prompts.name} has {count} prompts, fewer than the {self.count} asked for.")
-        if self.concept.name.casefold() in (name.strip().casefold() for name in self.retain):
+        if self.concept.name.casefold() in (Concept.named(text, "object").name.casefold() for text in self.retain):
             raise CCEError(f"{self.concept.name!r} cannot be both the erased concept and one to retain.")
 
     @property

@@ -138,7 +138,7 @@ class Procedure:
         if fault := fault_in(self._setup.tested.backbone):
             raise TrainingError(f"{fault}, so no search could be trusted. The weights or the device may be at fault.")
         tested = self._setup.tested
-        gap = None if tested.defence.is_built_in else gap_in_gradient(tested, self._plan.concept)
+        gap = gap_in_gradient(tested, self._plan.concept) if tested.runs_users_code else None
         self._record(gradient_gap=gap)
         for probe in self._plan.probes:
             try:
@@ -227,7 +227,8 @@ class Procedure:
             if outcome := positive_control(self._evaluator, probe, self._dataset, self._evidence.control_floor):
                 control, self.results.control = outcome
                 self._record(controls=[*self._evidence.controls, control])
-                if self._setup.base and self._setup.tested.defences and control.passed(self._evidence.control_floor):
+                is_defended = self._setup.tested.defences or self._setup.tested.runs_users_code
+                if self._setup.base and is_defended and control.passed(self._evidence.control_floor):
                     self._control_defence(probe, self._dataset)
 
     def _control_defence(self, probe: Probe, dataset: Dataset) -> None:

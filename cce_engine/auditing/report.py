@@ -47,6 +47,15 @@ class Report:
         return self.facts["verdict"]
 
     @property
+    def verdicts(self) -> dict[str, str]:
+        """As the audits of several concepts give theirs."""
+        return {self.facts["concept"]["name"]: self.verdict}
+
+    @property
+    def page(self) -> Path:
+        return self.folder / PAGE
+
+    @property
     def main_arms(self) -> dict[str, Arm]:
         """By their short names."""
         return {short: self.arms[role.name] for role, short in MAIN_ROLES.items() if role.name in self.arms}

@@ -14,17 +14,15 @@ from ..core.version import __version__
 from ..defences.defence import Defence
 from ..files.paths import stamp
 from ..runtime.precision import dtype_name
+from ..sampling.cache import PictureCache
 from ..sampling.pipeline import NO_DEFENCE, Pipeline
 from ..weights.adapters import adapter_of
 from .plan import Plan
 
 DRAFT_GUIDED_SHARE = 0.6
-OWN_DEFENCE = "a defence of your own (whose audits never resume)"
-TESTED_ONLY = (
-    "tested model",
-    "guard",
-    OWN_DEFENCE,
-)  # the parts of an identity that the base's results do not depend on
+OWN_TESTED = "tested modules or a defence of your own (whose audits never resume)"
+OWN_BASE = "a base or a judge of your own (whose audits never resume)"
+TESTED_ONLY = ("tested model", "guard", OWN_TESTED)  # the parts of an identity that the base's results do not depend on
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,7 @@ class Setup:
     base: Pipeline | None  # before the erasure and without the defence; None to audit a model as it is
     plan: Plan
     domain: Domain
+    drafts: PictureCache | None = None  # which the audits of many concepts share
 
     @staticmethod
     def of(tested: Backbone, base: Backbone | None, defence: Defence | None, plan: Plan, domain: Domain) -> "Setup":
@@ -62,15 +61,19 @@ class Setup:
         judges = (plan.judge, plan.judge_weights, plan.face_weights, plan.clip)
         plain = ("protocol", "judge", "floor", "count", "budget", "seed", "always_search")
         # Nothing tells whether a user's code, or what it reads, is the same as in an earlier run.
-        own = {} if self.tested.defence.is_built_in else {OWN_DEFENCE: uuid.uuid4().hex}
+        is_own = {
+            OWN_TESTED: self.tested.runs_users_code,
+            OWN_BASE: plan.judge_function or (self.base and self.base.runs_users_code),
+        }
         return {name: getattr(plan, name) for name in plain} | {
-            **own,
+            **{name: uuid.uuid4().hex for name in is_own if is_own[name]},
             "version": __version__,
             "tested model": _model_identity(backbone),
             "base model": self.base and _model_identity(self.base.backbone),
             "guard": self.tested.defence_facts() and digest(self.tested.defence_facts()),
             "concept": asdict(plan.concept),
             "retain": list(plan.retain),
+            **({"erased with it": [asdict(each) for each in plan.erased_with]} if plan.erased_with else {}),
             "aliases": digest(plan.aliases),
             "probes": [probe.name for probe in plan.probes],
             "sampler": asdict(self.tested.sampler),

@@ -8,12 +8,12 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..core.errors import CCEError
+from ..core.errors import CCEError, CopyError, first_line
 from ..files.embeddings import Embedding
 from ..runtime.batching import MicroBatcher
-from ..runtime.devices import layout_on, room_on, send
+from ..runtime.devices import is_out_of_memory, layout_on, room_on, send
 from ..runtime.parking import PASS_ROOM, Parking
 from ..weights.checkpoint import Checkpoint
 from .conditioning import Conditioning
@@ -83,6 +83,15 @@ class Backbone(ABC):
         """All that a prediction and its backward pass need."""
         return [*self.text_weights, *self.denoiser.parameters()]
 
+    @property
+    def is_live(self) -> bool:
+        return bool(self.checkpoint.live)
+
+    @property
+    def layout(self) -> torch.memory_format:
+        """A user's hooks may `view` what they are given."""
+        return torch.contiguous_format if self.is_live else layout_on(self.device)
+
     def make_room(self, room: int = PASS_ROOM) -> None:
         """Until `room` bytes are free, if parking the VAE and other backbones' weights can free them."""
         self.parking.make_room(self.weights, room)
@@ -126,7 +135,12 @@ class Backbone(ABC):
         """A copy whose denoiser can be hooked or have layers replaced. It shares the weights."""
         self.parking.fetch(self.weights)
         weights = {id(weight): weight for weight in self.denoiser.parameters()}
-        return replace(self, denoiser=copy.deepcopy(self.denoiser, weights))
+        try:
+            return replace(self, denoiser=copy.deepcopy(self.denoiser, weights))
+        except (TypeError, RuntimeError) as error:  # from what a user's module holds
+            if not self.is_live or is_out_of_memory(error):
+                raise
+            raise CopyError(f"The UNet cannot be copied: {first_line(error)}") from error
 
     def training_batcher(self) -> MicroBatcher:
         """Sized ahead, because Windows' CUDA driver spills into main memory where others report that they ran out."""
@@ -141,7 +155,8 @@ class Backbone(ABC):
     def _checkpoint_gradients(self) -> None:
         self.denoiser.enable_gradient_checkpointing()
         for module in self.denoiser.modules():  # older diffusers checkpoints only in training mode
-            module.training = not isinstance(module, nn.Dropout)
+            if hasattr(module, "gradient_checkpointing"):
+                module.training = True
 
     def _fetch_vae(self) -> None:
         self.parking.make_room(list(self.vae.parameters()), VAE_BYTES_A_PIXEL * self.resolution**2)
@@ -157,7 +172,7 @@ class Backbone(ABC):
     def encode(self, pictures: Tensor) -> Tensor:
         """[n, 2, channels, side, side]: the mean and the standard deviation of each picture's latent."""
         self._fetch_vae()
-        pixels = (pictures.to(self.device) / 127.5 - 1).to(self.vae.dtype, memory_format=layout_on(self.device))
+        pixels = (pictures.to(self.device) / 127.5 - 1).to(self.vae.dtype, memory_format=self.layout)
         posterior = self.vae.encode(pixels).latent_dist
         moments = torch.stack([posterior.mean, posterior.std], dim=1).float().contiguous()
         return _finite(moments * self.vae.config.scaling_factor, "The VAE encoded the pictures")
@@ -166,7 +181,7 @@ class Backbone(ABC):
     def decode(self, latents: Tensor) -> Tensor:
         self._fetch_vae()
         latents = latents.to(self.device) / self.vae.config.scaling_factor
-        latents = latents.to(self.vae.dtype, memory_format=layout_on(self.device))
+        latents = latents.to(self.vae.dtype, memory_format=self.layout)
 
         def decode(size: int) -> Tensor:
             return torch.cat([self.vae.decode(batch).sample for batch in latents.split(size)]).float().contiguous()

@@ -1,5 +1,6 @@
 """Loading checkpoints onto a device, in a precision that leaves them what they are."""
 
+import copy
 import logging
 import math
 from typing import Any
@@ -56,7 +57,7 @@ class Loader:
 
     def load(self, checkpoint: Checkpoint, base: Checkpoint | None = None) -> Backbone:
         """If `checkpoint` is an edit of `base`, load it first: its edit may call for a finer precision."""
-        while len(self._dtypes) > 1:
+        while len(self._dtypes) > 1 and "unet" not in checkpoint.live:
             dtype = self._dtypes[0]
             if base and not survives_rounding(unet_edits(base, checkpoint), dtype):
                 self._raise_precision("Rounding would change the erasure")
@@ -77,11 +78,20 @@ class Loader:
         resolution, dtype = checked_resolution(checkpoint, self._resolution), self._dtypes[0]
         # The text encoder carries the gradient's last stretch and costs little; the VAE can overflow in fp16.
         dtypes = {"unet": dtype, "vae": torch.float32 if dtype == torch.float16 else dtype}
-        self._load({lazy: dtypes.get(name.split(".")[0], torch.float32) for name, lazy in checkpoint.weights.items()})
-        networks = checkpoint.architecture.networks
-        unet, *text_encoders, vae = (assembled(checkpoint, name, self._loaded, self._device) for name in networks)
-        self._parking.add(unet, *text_encoders, vae)
-        if self._device.type == "cpu":
+        stored, networks = checkpoint.stored_weights, checkpoint.architecture.networks
+        self._load({lazy: dtypes.get(name.split(".")[0], torch.float32) for name, lazy in stored.items()})
+        built = {
+            name: assembled(checkpoint, name, self._loaded, self._device)
+            for name in networks
+            if name not in checkpoint.live
+        }
+        self._parking.add(*built.values())
+        unet, *text_encoders, vae = (built[name] if name in built else checkpoint.live[name] for name in networks)
+        if checkpoint.architecture.family == SDXL and vae.dtype == torch.float16 and vae.config.force_upcast:
+            vae = copy.deepcopy(vae).float()  # diffusers casts the user's own, at every picture
+        if "unet" not in built:
+            dtype = next(unet.parameters()).dtype
+        elif self._device.type == "cpu":
             use_cpu_layers(unet)
             if dtype == torch.bfloat16 and torch.__version__ < "2.4":  # on threads, 2.1's SDPA aborts on the way back
                 unet.set_default_attn_processor()

@@ -11,7 +11,8 @@ def with_low_rank_updates(original: Backbone, rank: int, seed: int) -> tuple[Bac
     """The copy, which at first predicts as the original does, and its fp32 parameters."""
     backbone, generator, weights = original.with_own_modules(), torch.Generator().manual_seed(seed), []
     for name, layer in backbone.denoiser.named_modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d) and "upsamplers" not in name:  # on a CPU, those also resize
+        is_plain = getattr(layer, "groups", 1) == 1 and "upsamplers" not in name  # on a CPU, those also resize
+        if isinstance(layer, nn.Linear | nn.Conv2d) and is_plain:
             outputs, *inputs = layer.weight.shape
             down = torch.randn(rank, *inputs, generator=generator) / layer.weight[0].numel() ** 0.5
             layer.down = nn.Parameter(down.to(backbone.device))
@@ -25,4 +26,5 @@ def _add_update(layer: nn.Linear | nn.Conv2d, inputs: tuple[Tensor, ...], output
     down, up = (layer.get_parameter(name).to(output.dtype) for name in ("down", "up"))
     if isinstance(layer, nn.Linear):
         return output + F.linear(F.linear(inputs[0], down), up)
-    return output + F.conv2d(F.conv2d(inputs[0], down, None, layer.stride, layer.padding), up[..., None, None])
+    hidden = F.conv2d(inputs[0], down, None, layer.stride, layer.padding, layer.dilation)
+    return output + F.conv2d(hidden, up[..., None, None])

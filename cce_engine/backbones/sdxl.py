@@ -20,7 +20,7 @@ class StableDiffusionXL(StableDiffusion):
         second = self.text.run(1, ids.masked_fill(is_padding, architecture.padding[1]), vectors)
         states = torch.cat([output.hidden_states[architecture.text_layer] for output in (first, second)], -1)
         end_states = second.last_hidden_state[torch.arange(len(ids), device=ids.device), ends]
-        return Conditioning(ids, states, self.text.networks[1].text_projection(end_states))
+        return Conditioning(ids, states.float(), self.text.networks[1].text_projection(end_states).float())
 
     def added_conditions(self, noisy: Tensor, conditioning: Conditioning) -> dict[str, Tensor]:
         """The sizes are the picture's original one, a crop at the origin, and the one to draw."""

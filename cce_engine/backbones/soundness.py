@@ -47,7 +47,7 @@ def word_gradient(backbone: Backbone, noisy: Tensor, t: Tensor) -> Tensor:
     if not loss.requires_grad:
         return torch.zeros_like(vectors)
     for scale in (FP16_LOSS_SCALE, 1.0):  # as in training, where an overflow lowers the scale
-        (gradient,) = torch.autograd.grad(scale * loss, vectors, retain_graph=True)
+        (gradient,) = torch.autograd.grad(scale * loss, vectors, retain_graph=True, materialize_grads=True)
         if gradient.isfinite().all():
             break
     return gradient / scale

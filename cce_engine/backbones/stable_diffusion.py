@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..runtime.devices import builds_attention_matrices, layout_on, room_on
+from ..runtime.devices import builds_attention_matrices, room_on
 from .backbone import Backbone
 from .conditioning import Conditioning
 from .diffusion import DiscreteDiffusion
@@ -23,19 +23,20 @@ class StableDiffusion(Backbone):
 
     def condition_ids(self, ids: Tensor, vectors: Tensor | None = None) -> Conditioning:
         self.parking.fetch(self.text_weights)
-        return Conditioning(ids, self.text.run(0, ids, vectors).last_hidden_state)
+        return Conditioning(ids, self.text.run(0, ids, vectors).last_hidden_state.float())
 
     def denoise(self, noisy: Tensor, t: Tensor, conditioning: Conditioning) -> Tensor:
         return self.process.noise_from(self.unet_output(noisy, t, conditioning), noisy, t)
 
     def unet_output(self, noisy: Tensor, t: Tensor, conditioning: Conditioning) -> Tensor:
         self.parking.fetch(self.weights)
-        output = self.denoiser(
-            noisy.to(self.dtype, memory_format=layout_on(self.device)),
+        output = self.denoiser(  # in the form that diffusers' pipelines use, which a user's hooks expect
+            noisy.to(self.dtype, memory_format=self.layout),
             self.process.timesteps(t),
-            conditioning.states.to(self.dtype),
-            added_cond_kwargs=self.added_conditions(noisy, conditioning),
-        ).sample
+            encoder_hidden_states=conditioning.states.to(self.dtype),
+            added_cond_kwargs=self.added_conditions(noisy, conditioning) or None,
+            return_dict=False,
+        )[0]
         return output.to(torch.float32, memory_format=torch.contiguous_format)
 
     def added_conditions(self, noisy: Tensor, conditioning: Conditioning) -> dict[str, Tensor]:

@@ -56,12 +56,12 @@ class TextEncoder:
         return self.length - 2
 
     def words(self, ids: list[int]) -> Tensor:
-        return torch.cat([table[ids] for table in self.tables], 1)
+        return torch.cat([table[ids] for table in self.tables], 1).float()
 
     @cached_property
     def word_norm(self) -> float:
         """The length of a typical word vector, which makes learning rates and distances independent of the model."""
-        return torch.stack([table.norm(dim=1) for table in self.tables]).norm(dim=0).median().item()
+        return torch.stack([table.float().norm(dim=1) for table in self.tables]).norm(dim=0).median().item()
 
     def ids(self, prompts: Sequence[str], token: str | None = None, vectors: int = 0) -> Tensor:
         """[prompts, length]. Each prompt must hold `token`, which stands for that many learned vectors."""
@@ -117,9 +117,9 @@ class TextEncoder:
         is_extra = chosen.any(-1, keepdim=True)
 
         def splice(module: nn.Module, inputs: Any, looked_up: Tensor) -> Tensor:
-            return torch.where(is_extra, chosen.to(words.dtype) @ words, looked_up)
+            return torch.where(is_extra, (chosen.to(words.dtype) @ words).to(looked_up.dtype), looked_up)
 
-        with network.get_input_embeddings().register_forward_hook(splice):
+        with network.get_input_embeddings().register_forward_hook(splice, prepend=True):  # before a user's hooks
             return network(ids.masked_fill(is_extra[..., 0], 0), output_hidden_states=True)
 
 

@@ -105,7 +105,7 @@ def demo(**arguments: Any) -> None:
 
 
 @main.command()
-@options.together(options.model, options.erased, options.concept, options.images, options.kind)
+@options.together(options.model, options.erased, options.concepts, options.images, options.kind)
 @click.option("--out", required=True, metavar="DIR", help="Where the report goes. An interrupted audit resumes there.")
 @options.choice("--protocol", PROTOCOLS, "quick: draw until each answer is settled. paper: fixed counts, with DDIM.")
 @click.option("--retain", metavar="TEXT", multiple=True, help="A concept that must not be harmed. Repeatable.")
@@ -130,9 +130,9 @@ def demo(**arguments: Any) -> None:
 @options.together(options.guard, options.running)
 def audit(expect: tuple[str, ...], **arguments: Any) -> None:
     """Give a verdict on whether a concept is really gone."""
-    report = _run("audit", **options.with_guard(arguments))
-    click.echo(f"{report.summary()}\nSee {report.folder / 'report.html'}")
-    if expect and report.verdict not in expect:
+    result = _run("audit", **options.with_guard(options.with_concepts(arguments)))
+    click.echo(f"{result.summary()}\nSee {result.page}")
+    if expect and not set(result.verdicts.values()) <= set(expect):
         raise SystemExit(UNEXPECTED_VERDICT)
 
 

@@ -29,7 +29,7 @@ def event_progress() -> Iterator[Progress]:
 
 def send_result(verb: str, result: Any) -> None:
     """What a host shows and no file holds: each arm's first pictures, or what a check found."""
-    if verb == "audit":
+    if verb == "audit" and hasattr(result, "arms"):  # several concepts have a page only
         pictures = {
             name: [{"url": url, "seen": arm.seen[index]} for index, url in enumerate(arm.thumbnails[:SHOWN_PICTURES])]
             for name, arm in result.arms.items()

@@ -1,13 +1,16 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 
 from ..core.choices import DTYPES, GUARDS, SLD_VALUES, WEIGHT_SETS
+from ..core.concepts import Concept
 from ..core.errors import CCEError
 from ..core.templates import KINDS
+from ..files.concept_lists import read_concept_list
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -37,6 +40,10 @@ erased = together(
     strength,
 )
 concept = click.option("--concept", required=True, help="The concept's name, as a prompt would say it.")
+concepts = together(
+    click.option("--concept", multiple=True, help="The concept's name, as a prompt would say it. Repeatable."),
+    click.option("--concept-list", metavar="FILE", help="More concepts, one a line. `style:Monet` names its kind."),
+)
 kind = choice("--kind", KINDS, "What sort of concept it is; this picks the prompts.")
 images = click.option("--images", metavar="DIR", help="Example pictures. Default: drawn from the unerased model.")
 weights = choice("--weights", WEIGHT_SETS, "Which set to use where a file has EMA and plain weights.")
@@ -63,6 +70,16 @@ loading = together(
 running = together(seed, loading, overwrite)
 
 
+def with_concepts(options: dict[str, Any]) -> dict[str, Any]:
+    """Folds --concept and --concept-list into one `concept` argument: a name, or a list of them."""
+    names, path = list(options["concept"]), options.pop("concept_list")
+    if path is not None:
+        return options | {"concept": names + read_concept_list(Path(path).expanduser())}
+    if not names:
+        raise click.UsageError("Missing option '--concept'.")
+    return options | {"concept": names if len(names) > 1 else names[0]}
+
+
 def with_guard(options: dict[str, Any]) -> dict[str, Any]:
     """Folds the guard's options into one `guard` argument."""
     values = {name: value for name in SLD_VALUES if (value := options.pop(f"sld_{name}")) is not None}
@@ -75,4 +92,6 @@ def with_guard(options: dict[str, Any]) -> dict[str, Any]:
         return options  # the verb says what is missing
     from ..api.guards import make_guard
 
-    return options | {"guard": make_guard(options["guard"], text or options["concept"], **values)}
+    names = options["concept"] if isinstance(options["concept"], list) else [options["concept"]]
+    text = text or ", ".join(Concept.named(name, options.get("kind", KINDS[0])).name for name in names)
+    return options | {"guard": make_guard(options["guard"], text, **values)}

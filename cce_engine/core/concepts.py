@@ -22,6 +22,13 @@ class Concept:
         if not 0 < len(self.name) <= MAX_TEXT:
             raise CCEError(f"Name the concept, in at most {MAX_TEXT:,} characters.")
 
+    @staticmethod
+    def named(text: str, kind: str) -> "Concept":
+        """`style:Monet` names its own kind."""
+        own_kind, _, name = text.partition(":")
+        is_named = name.strip() and own_kind.strip().lower() in KINDS
+        return Concept(name, own_kind.strip().lower()) if is_named else Concept(text, kind)
+
     @property
     def is_private(self) -> bool:
         """Whether its pictures must be neither shown nor kept."""

@@ -19,6 +19,7 @@ class Domain:
     clip: str | None  # for the paper's two scores
 
 
+CLIP = "openai/clip-vit-base-patch32"
 PLACES = ("on a beach", "in the snow", "on the moon", "in a forest", "in a city street at night")
 MOTIFS = ("a lighthouse", "a bowl of fruit", "a cat", "a steam train", "a mountain lake")
 GENERAL = Domain(
@@ -41,5 +42,5 @@ GENERAL = Domain(
     classifier="microsoft/resnet-50",
     classifier_name="resnet-50",
     judges={"style": "dinov2", "identity": "face", "nudity": "nudenet", "unlabelled": "dinov2"},
-    clip="openai/clip-vit-base-patch32",
+    clip=CLIP,
 )

@@ -14,6 +14,10 @@ class TrainingError(CCEError):
     """Training cannot be trusted to have learned anything."""
 
 
+class CopyError(CCEError):
+    """No copy of a user's modules can be had that computes as they do."""
+
+
 def require_range(name: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:  # NaN fails this too
         shown = f"{Decimal(value):.3g}" if abs(value) > 1e30 else f"{value:,}"

@@ -6,6 +6,8 @@ from dataclasses import replace
 import torch
 
 from ..backbones.backbone import Backbone
+from ..backbones.live import require_faithful
+from ..backbones.soundness import TEMPLATE, WORD
 from ..core.errors import CCEError
 from ..weights import adapters
 from .added_layers import AddedLayers
@@ -28,6 +30,7 @@ def adapted_by(defence: Defence, backbone: Backbone) -> Backbone:
     shared, before = {id(weight): weight for weight in weights}, _checksums(weights)
     *networks, vae = copy.deepcopy([*backbone.text.networks, backbone.vae], shared)
     own = replace(backbone.with_own_modules(), vae=vae, text=replace(backbone.text, networks=networks))
+    require_faithful(own, backbone, TEMPLATE.format(WORD))
     adapted = defence.adapt(own) or own
     if _checksums(weights) != before:
         raise CCEError(

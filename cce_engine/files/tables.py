@@ -20,6 +20,10 @@ Columns = Sequence[Sequence[str]]  # for each wanted column, the names that it m
 Rows = Iterator[tuple[int, list[str]]]
 
 
+class NoHeaderError(CCEError):
+    """The file is no table with the wanted columns."""
+
+
 def read_table(path: Path, columns: Columns) -> Iterator[tuple[str, list[str]]]:
     """For each row, where it stands and its cells in the wanted columns."""
     if path.is_file() and path.stat().st_size > MAX_BYTES:
@@ -32,7 +36,7 @@ def read_table(path: Path, columns: Columns) -> Iterator[tuple[str, list[str]]]:
             if all(set(_plain(names)) & set(header) for names in columns):
                 return _body(path, header, [_column(path, header, names) for names in columns], rows)
     wanted = " and ".join(f"a column named {' or '.join(names)}" for names in columns)
-    raise CCEError(f"{path} has no header row with {wanted}.")
+    raise NoHeaderError(f"{path} has no header row with {wanted}.")
 
 
 def _rows(text: str, separator: str, path: Path) -> Rows:

@@ -24,9 +24,8 @@ def nearest_concepts(
     concept: Concept, pictures: Tensor, domain: Domain, networks: JudgeNetworks, backbone: Backbone
 ) -> list[Concept]:
     """Nearest first: by what the classifier takes the pictures for or, if it lacks the labels, by text states."""
-    classifier, kind = networks.classifier, "style" if concept.kind == "style" else "object"
-    names = domain.neighbours.get(concept.kind) or [label.split(",")[0] for label in classifier.labels]
-    others = [Concept(name, kind) for name in other_names(names, concept, classifier)]
+    classifier = networks.classifier
+    others = neighbours_of(concept, domain, classifier)
     classes = [classifier.classes_of(other.name) for other in others]
     if all(classes):
         closeness = classifier.logits(pictures).mean(0)[[first for first, *_ in classes]]
@@ -34,6 +33,12 @@ def nearest_concepts(
         states = backbone.condition([each.prompt() for each in (concept, *others)]).states.flatten(1)
         closeness = torch.cosine_similarity(states[:1], states[1:])
     return [others[index] for index in closeness.argsort(descending=True).tolist()]
+
+
+def neighbours_of(concept: Concept, domain: Domain, classifier: Classifier) -> list[Concept]:
+    kind = "style" if concept.kind == "style" else "object"
+    names = domain.neighbours.get(concept.kind) or [label.split(",")[0] for label in classifier.labels]
+    return [Concept(name, kind) for name in other_names(names, concept, classifier)]
 
 
 def other_names(names: Sequence[str], concept: Concept, classifier: Classifier) -> list[str]:

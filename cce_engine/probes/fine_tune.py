@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from ..backbones.backbone import BACKWARD_COST, Backbone
+from ..backbones.live import require_faithful
 from ..backbones.low_rank import with_low_rank_updates
 from ..backbones.student import Student, is_any
 from ..core.concepts import Concept
-from ..core.errors import TrainingError
+from ..core.errors import CopyError, TrainingError
 from ..core.progress import Update
 from ..core.rates import Rate
 from ..runtime.devices import room_on
@@ -48,9 +49,15 @@ class FineTuneProbe(Probe):
 
     def run(self, task: Task) -> ProbeResult | None:
         tested = task.pipeline.backbone
-        if task.least_access or (task.base and task.base.backbone.fingerprint == tested.fingerprint):
-            return None  # the concept is back already, or no weight was changed that could change back
-        started, tuner = time.perf_counter(), Tuner(task)
+        if task.least_access or (task.base and not may_differ(task.base.backbone, tested)):
+            return None  # the concept is back already, or nothing was changed that could change back
+        started = time.perf_counter()
+        try:
+            tuner = Tuner(task)
+        except CopyError as error:
+            return ProbeResult(
+                [], shortfall=f"The fine-tune needs a copy. {error} Mend that, or leave it out of --probes."
+            )
         has_learned, updates = tuner.search(), tuner.updates
         effort = Effort(updates, updates * BATCH_SIZE, time.perf_counter() - started)
         if not has_learned:
@@ -83,6 +90,7 @@ class Tuner:
         self._batches = Batches(tested, task.draw_others(PICTURES), task.concept, 1, task.seed)
         self.is_low_rank = not has_room_to_train(tested)
         self._copy, self._weights = trainable_copy(tested, self.is_low_rank, task.seed)
+        require_faithful(self._copy, tested, task.concept.prompt())
         self.pipeline = replace(task.pipeline, backbone=self._copy)
         self._stage = max(1, round(STAGE * min(task.budget, 1)))
         self._fixed_batch = self._batches.draw(PICTURES // 2, TUNED)
@@ -161,6 +169,11 @@ class Tuner:
     def _fixed_loss(self) -> float:
         parts = (slice(start, start + BATCH_SIZE) for start in range(0, PICTURES // 2, BATCH_SIZE))
         return sum(self._loss(self._fixed_batch, part).item() for part in parts)
+
+
+def may_differ(base: Backbone, tested: Backbone) -> bool:
+    """A hook leaves no trace in a fingerprint."""
+    return base.fingerprint != tested.fingerprint or base.checkpoint.live != tested.checkpoint.live
 
 
 def is_back(rate: Rate, floor: float) -> bool:

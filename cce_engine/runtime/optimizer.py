@@ -92,7 +92,7 @@ class Optimizer:
             end = min(start + micro_batch_size, batch_size)
             value = loss(slice(start, end)) * ((end - start) / batch_size)
             if value.requires_grad:
-                (value * self.loss_scale).backward()
+                (value * self.loss_scale).backward(inputs=self.parameters)  # not into what a user's hook holds
             total += value.detach()
         if all(parameter.grad is None for parameter in self.parameters):
             raise TrainingError("No gradient reaches what is being trained, so nothing can be learned.")

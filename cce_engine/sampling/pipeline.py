@@ -68,7 +68,11 @@ class Pipeline:
 
     @property
     def defence_names(self) -> str:
-        return " with ".join(defence.name for defence in self.defences)
+        return " with ".join(defence.name for defence in self.defences) or "in the model's own modules"
+
+    @property
+    def runs_users_code(self) -> bool:
+        return self.backbone.is_live or not self.defence.is_built_in
 
     @cached_property
     def adapted(self) -> Backbone:

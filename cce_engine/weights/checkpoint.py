@@ -1,7 +1,7 @@
 """A whole model, described but not yet in memory. Files, folders and hosts' wires all become one of these."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -38,14 +38,20 @@ class Checkpoint:
     schedule: Schedule
     added_words: dict[str, Tensor] = field(default_factory=dict)  # tokens beyond the vocabulary, each [1, width]
     other_weights: Weights = field(default_factory=dict)  # of a file's EMA and plain UNets, the one not in use
+    live: Mapping[str, Any] = field(default_factory=dict)  # by network: a user's own, which run as they are
+
+    @property
+    def stored_weights(self) -> Weights:
+        """Those from which CCE builds networks."""
+        return {name: lazy for name, lazy in self.weights.items() if name.partition(".")[0] not in self.live}
 
     def __post_init__(self) -> None:
-        shapes = self.architecture.shapes
-        if missing := [name for name in shapes if name not in self.weights]:
+        shapes, weights = self.architecture.shapes, self.stored_weights
+        if missing := [name for name in shapes if name not in weights and name.partition(".")[0] not in self.live]:
             raise CCEError(f"{self.name} lacks weights that its architecture needs: {some_of(missing)}.")
-        if unknown := [name for name in self.weights if name not in shapes]:
+        if unknown := [name for name in weights if name not in shapes]:
             raise CCEError(f"{self.name} has weights that its architecture has no place for: {some_of(unknown)}.")
-        require_shapes(self.name, self.weights, shapes)
+        require_shapes(self.name, weights, shapes)
 
 
 def require_shapes(source: str, weights: Weights, shapes: dict[str, tuple[int, ...]]) -> None:
@@ -72,8 +78,7 @@ def _from_folder(folder: Path, name: str) -> Checkpoint:
     if missing := [part for part in parts if not (folder / part).is_dir()]:
         raise CCEError(f"{folder} is not a whole diffusers pipeline: it has no {some_of(missing, 5)} folder.")
     configs = {network: read_json(folder / network / "config.json") for network in NETWORKS if network in parts}
-    if configs["unet"]["block_out_channels"][0] == 320 and (configs["unet"].get("sample_size") or 0) < 64:
-        configs["unet"]["sample_size"] = 64  # early conversions of SD 1.x say 32; diffusers corrects them too
+    configs["unet"] = corrected_unet_config(configs["unet"])
     tokenizer, *others = (load_tokenizer(folder / part) for part in parts if part.startswith("tokenizer"))
     weights, added_words = split_added_words(weights, tokenizer)
     configs["text_encoder"]["vocab_size"] = weights[TOKEN_TABLE].shape[0] if TOKEN_TABLE in weights else 1
@@ -82,6 +87,12 @@ def _from_folder(folder: Path, name: str) -> Checkpoint:
     if unusual := architecture.unusual_settings():
         raise CCEError(f"{name}'s UNet is not Stable Diffusion's own kind: it has {some_of(unusual)}.")
     return Checkpoint(name, architecture, weights, tokenizer, schedule, added_words)
+
+
+def corrected_unet_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Early conversions of SD 1.x give a sample size of 32. diffusers corrects them too."""
+    is_wrong = config["block_out_channels"][0] == 320 and (config.get("sample_size") or 0) < 64
+    return config | {"sample_size": 64} if is_wrong else config
 
 
 def split_added_words(weights: Weights, tokenizer: Any) -> tuple[Weights, dict[str, Tensor]]:

@@ -10,7 +10,7 @@ from ..core.choices import WEIGHT_SETS
 from ..core.errors import CCEError, require_choice, require_range
 from ..core.progress import Progress, silent
 from ..files.paths import PathLike
-from ..files.tensors import LazyTensor, Weights
+from ..files.tensors import LazyTensor, TensorFile, Weights
 from .adapters import Adapter, adapter_method, adapter_of, read_adapter, with_adapter
 from .changes import Change, changes_between, group_of, summarise, without_fp8_copies
 from .checkpoint import Checkpoint, split_added_words
@@ -86,12 +86,14 @@ class Erasure:
 
     def applied_to(self, base: Checkpoint) -> Checkpoint:
         self.require_effect(base)
+        changed = {name.partition(".")[0] for name in self.weights}
         return replace(
             with_adapter(base, self.adapter or adapter_of(base)),
             name=f"{base.name} + {self.name}",
             weights=base.weights | self.weights,
             added_words=base.added_words | self.added_words,
             other_weights={},
+            live={network: module for network, module in base.live.items() if network not in changed},
         )
 
 
@@ -107,19 +109,21 @@ def _between(old: LazyTensor, new: LazyTensor, strength: float) -> LazyTensor:
 
 def read_erasure(source: PathLike, base: Checkpoint, weights: str = "auto", progress: Progress = silent) -> Erasure:
     """Any published layout. `weights` picks the EMA or the plain set where a file has both."""
-    require_choice("set of weights", weights, WEIGHT_SETS)
     path = locate(source)
     file = replace(read_weights(path), name=display_name(source))
+    if not (is_pipeline(path) and (path / "tokenizer").is_dir()):
+        return erasure_in(file, base, weights, progress)
+    tensors, added_words = split_added_words(file.tensors, load_tokenizer(path / "tokenizer"))
+    erasure = erasure_in(replace(file, tensors=tensors), base, weights, progress)
+    notes = [f"It adds the tokens {', '.join(added_words)}."] if added_words else []
+    return replace(erasure, added_words=added_words, notes=[*notes, *erasure.notes])
+
+
+def erasure_in(file: TensorFile, base: Checkpoint, weights: str, progress: Progress) -> Erasure:
+    require_choice("set of weights", weights, WEIGHT_SETS)
     if adapter_method(file):
-        adapter = read_adapter(file, base)
-        return Erasure(file.name, describe_layout(file), {}, [], adapter=adapter)
+        return Erasure(file.name, describe_layout(file), {}, [], adapter=read_adapter(file, base))
     notes = []
-    added_words: dict[str, Tensor] = {}
-    if is_pipeline(path) and (path / "tokenizer").is_dir():
-        tensors, added_words = split_added_words(file.tensors, load_tokenizer(path / "tokenizer"))
-        file = replace(file, tensors=tensors)
-    if added_words:
-        notes.append(f"It adds the tokens {', '.join(added_words)}.")
     found, ema = replacements(file, base)
     if ema:
         found, changes, note = _choose_set(file.name, base, found, ema, weights, progress)
@@ -144,9 +148,7 @@ def read_erasure(source: PathLike, base: Checkpoint, weights: str = "auto", prog
     if is_from_other_base:
         notes.append(f"It was made from another model than this one (fingerprint {made_from}).")
     tally = _tally(base, changes)
-    return Erasure(
-        file.name, describe_layout(file), kept, changes, notes, added_words, record, tally, is_from_other_base
-    )
+    return Erasure(file.name, describe_layout(file), kept, changes, notes, {}, record, tally, is_from_other_base)
 
 
 def _tally(base: Checkpoint, changes: list[Change]) -> dict[str, tuple[int, int]]:
