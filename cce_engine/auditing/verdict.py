@@ -71,9 +71,9 @@ class Evidence:
     findings: Sequence[Finding] = ()
     damage: Damage | None = None
     shortfalls: Sequence[str] = ()
-    gradient_gap: str | None = None  # where a defence passes no gradient to an embedding
     controls: Sequence[Control] = ()
     control_floor: float = USUAL_FLOOR  # the floor, before a prompt list scales it
+    gradient_gap: str | None = None  # where a defence passes no gradient to an embedding
 
 
 @dataclass(frozen=True)
