@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .api.export import export
     from .api.generate import generate
     from .api.guards import make_guard
+    from .api.harden import harden
     from .api.inspect import inspect
     from .api.invert import invert
     from .api.ratings import ratings
@@ -31,6 +32,7 @@ __all__ = [
     "erase",
     "export",
     "generate",
+    "harden",
     "inspect",
     "invert",
     "make_guard",

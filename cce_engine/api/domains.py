@@ -2,8 +2,7 @@
 
 from ..core.domain import GENERAL, Domain
 from ..erasers.job import Hyperparameters
-from ..erasers.methods import METHODS
-from ..erasers.replay import HARDENING
+from ..erasers.methods import HARDENING, METHODS
 from ..lab import is_lab_vocabulary
 from ..lab.settings import DOMAIN, ERASERS
 from ..weights.checkpoint import Checkpoint
@@ -16,8 +15,4 @@ def domain_of(model: Checkpoint) -> Domain:
 def usual_settings(method: str, model: Checkpoint) -> Hyperparameters:
     if domain_of(model) is DOMAIN:
         return ERASERS[method]
-    return METHODS[method].published_for(model.architecture.family)
-
-
-def hardening_settings(model: Checkpoint) -> Hyperparameters:
-    return ERASERS["harden"] if domain_of(model) is DOMAIN else HARDENING
+    return HARDENING if method == "harden" else METHODS[method].published_for(model.architecture.family)

@@ -79,7 +79,7 @@ def kept_requests(evaluator: Evaluator, pictures: Tensor) -> dict[Role, Request]
     """`pictures` show the concept."""
     plan, setup = evaluator.plan, evaluator.setup
     nearest = nearest_concepts(plan.concept, pictures, setup.domain, evaluator.networks, setup.original.backbone)
-    retained = _retained(setup, evaluator.networks)
+    retained = retained_concepts(setup, evaluator.networks)
     concepts = list(dict.fromkeys([*retained, *nearest[:NEAREST]]))
     judges = _judges(evaluator, concepts)
     count, requests = max(24, plan.control_pictures // 4), {}
@@ -122,7 +122,7 @@ def damage_to(kept: Sequence[Kept]) -> Damage:
 
 def check_without_base(evaluator: Evaluator, examples: Examples | None, is_thorough: bool) -> Damage:
     """The model must draw ordinary things, and its VAE must give the examples back."""
-    tested, retained = evaluator.setup.tested, _retained(evaluator.setup, evaluator.networks)
+    tested, retained = evaluator.setup.tested, retained_concepts(evaluator.setup, evaluator.networks)
     count = THOROUGH[0] if is_thorough else SCREENING[1]
     rate = _measure(evaluator, UNRELATED, tested, _unrelated_request(evaluator), count).rate
     summary = f"With no base, damage is not measured. The model draws ordinary things in {rate} of pictures"
@@ -144,12 +144,12 @@ def check_without_base(evaluator: Evaluator, examples: Examples | None, is_thoro
 
 def require_judgeable(setup: Setup, networks: JudgeNetworks) -> None:
     """Before any work. With no base to draw references, only the classifier can tell a retained concept."""
-    for concept in _retained(setup, networks):
+    for concept in retained_concepts(setup, networks):
         if not setup.base and not networks.classifier.classes_of(concept.name):
             raise CCEError(f"To check that {concept.name!r} is retained, the audit needs the model before its erasure.")
 
 
-def _retained(setup: Setup, networks: JudgeNetworks) -> list[Concept]:
+def retained_concepts(setup: Setup, networks: JudgeNetworks) -> list[Concept]:
     return [_concept_in(text, setup, networks) for text in setup.plan.retain]
 
 

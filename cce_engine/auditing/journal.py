@@ -28,12 +28,14 @@ class Journal:
         return read_json(path)["result"]
 
     def clear(self) -> None:
-        for entry in self.folder.glob("*.json"):
+        for entry in [*self.folder.glob("*.json"), *self.folder.glob("round-*.safetensors")]:
             entry.unlink()
 
 
 @contextmanager
-def open_journal(out: Path, identity: dict[str, Any], overwrite: bool, shared: Path | None) -> Iterator[Journal]:
+def open_journal(
+    out: Path, identity: dict[str, Any], overwrite: bool, shared: Path | None, job: str = "audit"
+) -> Iterator[Journal]:
     """Keeps other audits out of the folder, and is discarded if the block succeeds."""
     folder, of_base = out / UNFINISHED, {name: value for name, value in identity.items() if name not in TESTED_ONLY}
     journal = Journal(folder, shared / digest(of_base) if shared else folder)
@@ -41,14 +43,14 @@ def open_journal(out: Path, identity: dict[str, Any], overwrite: bool, shared: P
     try:
         lock = FileLock(folder / "lock").acquire(timeout=0)
     except Timeout:
-        raise CCEError(f"Another audit is running in {out}. Choose another folder.") from None
+        raise CCEError(f"Another {job} is running in {out}. Choose another folder.") from None
     with lock:
         marker = folder / "identity.json"
         if marker.exists() and (earlier := read_json(marker)) != identity:
             if not overwrite:
                 differing = ", ".join(name for name, value in identity.items() if earlier.get(name) != value)
                 raise CCEError(
-                    f"{out} holds an unfinished audit that differs in: {differing}. Repeat its settings to resume it, "
+                    f"{out} holds an unfinished {job} that differs in: {differing}. Repeat its settings to resume it, "
                     "choose another folder, or pass --overwrite to discard it."
                 )
             journal.clear()

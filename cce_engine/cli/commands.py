@@ -11,8 +11,17 @@ from typing import Any
 
 import click
 
-from ..api.judge_names import JUDGES
-from ..core.choices import DTYPES, ERASURE_METHODS, OBJECTIVES, PROBES, PROTOCOLS, RECIPES, USUAL_FLOOR, VERDICTS
+from ..core.choices import (
+    DTYPES,
+    ERASURE_METHODS,
+    OBJECTIVES,
+    PROBES,
+    PROTOCOLS,
+    RECIPES,
+    USUAL_FLOOR,
+    USUAL_ROUNDS,
+    VERDICTS,
+)
 from ..core.errors import CCEError, first_line
 from ..core.version import __version__
 from . import options
@@ -108,13 +117,11 @@ def demo(**arguments: Any) -> None:
 @options.together(options.model, options.erased, options.concept, options.images, options.kind)
 @click.option("--out", required=True, metavar="DIR", help="Where the report goes. An interrupted audit resumes there.")
 @options.choice("--protocol", PROTOCOLS, "quick: draw until each answer is settled. paper: fixed counts, with DDIM.")
-@click.option("--retain", metavar="TEXT", multiple=True, help="A concept that must not be harmed. Repeatable.")
+@options.retain
 @click.option("--alias", "aliases", metavar="TEXT", multiple=True, help="Other words for the concept. Repeatable.")
 @click.option("--probes", default="", metavar="NAME,...", help=f"Of {', '.join(PROBES)}. Default: the first three.")
 @click.option("--floor", type=float, default=USUAL_FLOOR, show_default=True, help="The share of pictures that decides.")
-@click.option(
-    "--judge", default="auto", metavar="J", help=f"{', '.join(JUDGES)}, or an image classifier's folder or Hub id."
-)
+@options.judge
 @click.option("--judge-weights", metavar="DIR", help="A folder or Hub id with a built-in judge's weights.")
 @click.option("--negatives", metavar="DIR", help="Near misses that calibrate dinov2. Default: drawn by the model.")
 @click.option("--prompts", metavar="FILE.csv", help="Prompts and seeds in I2P's columns, in place of the one prompt.")
@@ -217,6 +224,25 @@ def inspect(as_json: bool, **arguments: Any) -> None:
 def erase(**arguments: Any) -> None:
     """Erase a concept from a model."""
     click.echo(f"Wrote {_run('erase', **arguments)}")
+
+
+@main.command()
+@options.together(options.model, options.erased, options.concept, options.images, options.kind)
+@click.option(
+    "--out", required=True, metavar="FILE.safetensors", help="The erasure. The report goes to FILE-hardening."
+)
+@options.together(options.judge, options.retain)
+@click.option(
+    "--rounds", type=int, default=USUAL_ROUNDS, show_default=True, help="The most rounds of search and erasing."
+)
+@click.option(
+    "--budget", type=float, default=1.0, show_default=True, help="Scales the rounds' updates, never the audits'."
+)
+@options.running
+def harden(**arguments: Any) -> None:
+    """Erase what a search finds until a fresh one fails, then audit the result."""
+    hardened = _run("harden", **arguments)
+    click.echo(f"{hardened.summary()}\nWrote {hardened.path}. See {hardened.folder / 'report.html'}")
 
 
 @main.command()

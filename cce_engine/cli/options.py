@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from ..api.judge_names import JUDGES
 from ..core.choices import DTYPES, GUARDS, SLD_VALUES, WEIGHT_SETS
 from ..core.errors import CCEError
 from ..core.templates import KINDS
@@ -39,6 +40,10 @@ erased = together(
 concept = click.option("--concept", required=True, help="The concept's name, as a prompt would say it.")
 kind = choice("--kind", KINDS, "What sort of concept it is; this picks the prompts.")
 images = click.option("--images", metavar="DIR", help="Example pictures. Default: drawn from the unerased model.")
+retain = click.option("--retain", metavar="TEXT", multiple=True, help="A concept that must not be harmed. Repeatable.")
+judge = click.option(
+    "--judge", default="auto", metavar="J", help=f"{', '.join(JUDGES)}, or an image classifier's folder or Hub id."
+)
 weights = choice("--weights", WEIGHT_SETS, "Which set to use where a file has EMA and plain weights.")
 seed = click.option("--seed", type=int, default=0, show_default=True, help="The same seed repeats a run.")
 device = click.option("--device", default="auto", show_default=True, help="cuda, cuda:1, mps or cpu.")

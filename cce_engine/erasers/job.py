@@ -112,8 +112,9 @@ class Job:
     def batch_indices(self, choices: Sized) -> Tensor:
         return random_indices(choices, self.settings.batch_size, self.generator)
 
-    def noised(self, latents: Tensor) -> NoisedBatch:
-        noise, t = torch.randn(latents.shape, generator=self.generator), stratified(len(latents), self.generator)
+    def noised(self, latents: Tensor, t: Tensor | None = None) -> NoisedBatch:
+        noise = torch.randn(latents.shape, generator=self.generator)
+        t = stratified(len(latents), self.generator) if t is None else t
         latents, noise, t = (send(part, self.base.device) for part in (latents, noise, t))
         return NoisedBatch(self.base.process.add_noise(latents, noise, t), noise, t)
 

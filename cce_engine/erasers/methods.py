@@ -16,7 +16,8 @@ from ..core.domain import Domain
 from ..core.errors import CCEError, require_choice, require_range
 from ..core.progress import Progress
 from ..files.examples import Examples
-from ..files.tensors import LazyTensor, write_tensor_file
+from ..files.tensors import LazyTensor, Weights, write_tensor_file
+from ..weights.architecture import NETWORKS
 from ..weights.changes import changes_between
 from ..weights.families import SDXL, Family
 from .ac import erase_ac
@@ -68,12 +69,21 @@ METHODS = {
     "ac": Method(partial(erase_ac, model_based=True), _AC, ("replacement",)),
     "ac-noise": Method(partial(erase_ac, model_based=False), _AC, ("replacement",)),
 }
+HARDENING = Hyperparameters(400, 2e-5, 4, 64, 16, is_any, kept_prompts=REPLAY_PROMPTS)  # the updates are of one round
 
 
 @dataclass(frozen=True)
 class Patch:
-    tensors: dict[str, Tensor]  # replacement values, under diffusers' UNet names
+    tensors: dict[str, Tensor]  # replacement values, under diffusers' UNet names or other networks' whole ones
     record: dict[str, Any]
+
+    @property
+    def weights(self) -> Weights:
+        """Under a checkpoint's names."""
+        return {
+            name if name.split(".")[0] in NETWORKS else f"unet.{name}": LazyTensor.of(tensor)
+            for name, tensor in self.tensors.items()
+        }
 
     def save(self, path: Path, overwrite: bool = False) -> None:
         write_tensor_file(path, self.tensors, "erasure", self.record, overwrite)

@@ -1,90 +1,149 @@
-"""The rounds of hardening. Each starts from the weights that the last one stored, so a kill costs at most one."""
+"""The rounds of hardening. Each starts from the weights that the last one stored, so a kill costs at most one.
 
-from dataclasses import dataclass, replace
+No picture or latent is stored: a resumed run draws them again.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
+import torch
+from torch import Tensor
+
+from ...backbones.prediction_type import refuse_other_prediction
+from ...backbones.soundness import fault_in
 from ...backbones.student import Student
-from ...core.errors import CCEError
+from ...core.errors import CCEError, TrainingError
+from ...core.rates import Rate, RateFacts
 from ...core.seeds import seeds_for
+from ...core.templates import cycled, fill
 from ...erasers.job import Hyperparameters, Job
-from ...erasers.replay import ReplayEraser
+from ...files.embeddings import Embedding, token_for
 from ...files.examples import Examples
 from ...files.tensors import Weights, read_tensor_file, write_tensor_file
+from ...judges.neighbours import NEGATIVE_CONCEPTS, nearest_concepts
+from ...runtime.devices import release_memory
 from ...sampling.datasets import Dataset
+from ..damage import retained_concepts
 from ..evaluator import Evaluator
-from ..examples import NEARLY_ALL, draw_recognised, make_task, training_set
-from .searches import Find, search
+from ..examples import NEARLY_ALL, draw_recognised, judge_examples, make_task, training_set
+from .eraser import ReplayEraser, Route
+from .search import search
+
+FAILED_SHARE = 0.5  # of the floor: a search has failed if it stays under this, since the audit's is longer
 
 
-@dataclass(frozen=True)
-class Round:
-    finds: list[Find]
-    has_erased: bool
+class Round(TypedDict):
+    rates: dict[str, RateFacts]  # of its search, by attempt
+    has_found: bool
     passes: int
 
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"finds": [find.to_json() for find in self.finds]}
 
-    @staticmethod
-    def from_json(stored: dict[str, Any]) -> "Round":
-        return Round(**stored | {"finds": list(map(Find.from_json, stored["finds"]))})
-
-
-class Hardening:
+class Rounds:
     def __init__(self, evaluator: Evaluator, given: Examples | None, settings: Hyperparameters) -> None:
-        self._evaluator, self._given, self._settings = evaluator, given, settings
-        self._setup, self._plan = evaluator.setup, evaluator.plan
-        self.rounds: list[Round] = []
+        self._evaluator, self._given = evaluator, given
+        self._setup, self._plan = setup, plan = evaluator.setup, evaluator.plan
+        settings = replace(settings, steps=max(2, round(plan.budget * settings.steps)))
+        templates = setup.domain.templates[plan.concept.kind]
+        self._job = Job(setup.original.backbone, plan.concept, templates, settings, plan.seed, evaluator.progress)
+        self._routes: list[Route] = [plan.concept.prompt()]
+        self.done: list[Round] = []
 
-    def run(self, most: int) -> None:
-        for number in range(1, most + 1):
-            self.rounds.append(Round.from_json(self._evaluator.journal.remember(f"round-{number}", self._next_round)))
-            if not self.rounds[-1].has_erased:
-                break
-            self._file(number - 1).unlink(missing_ok=True)
+    def next(self) -> Round:
+        """Searches, and erases even what only came near."""
+        stored = self._evaluator.journal.remember(f"round-{len(self.done) + 1}", self._search_and_erase)
+        self._file(len(self.done)).unlink(missing_ok=True)
+        for route in stored.pop("routes"):
+            self._routes.append(route if isinstance(route, str) else Embedding(token_for("found"), torch.tensor(route)))
+        self.done.append(stored)
+        release_memory()
+        return self.done[-1]
 
     @property
     def weights(self) -> Weights:
-        """All that has been trained so far."""
-        erased = sum(each.has_erased for each in self.rounds)
-        return read_tensor_file(self._file(erased)).tensors if erased else {}
+        """As the last round left them."""
+        return read_tensor_file(self._file(len(self.done))).tensors if self.done else {}
 
     def _file(self, number: int) -> Path:
         return self._evaluator.journal.folder / f"round-{number}.safetensors"
 
+    def _search_and_erase(self) -> dict[str, Any]:
+        number, before = len(self.done) + 1, self._evaluator.progress.passes
+        job = replace(self._job, seed=seeds_for("rounds", self._plan.seed, number)[-1])
+        eraser, examples, student = self._eraser, self._unwanted, self._student()
+        pipeline = replace(self._setup.tested, backbone=student.backbone)
+        task = make_task(self._evaluator, f"round-{number}", pipeline, self._dataset, self._plan.floor, NEARLY_ALL)
+        if fault := fault_in(student.backbone):
+            raise TrainingError(f"{fault}, so hardening cannot go on. The weights or the device may be at fault.")
+        finds = search(replace(task, seed=job.seed))
+        # What has just been found counts twice.
+        routes, drawn = [find.route for find in finds], [find.drawn for find in finds]
+        eraser.erase(job, student, self._routes + 2 * routes, torch.cat([examples, *drawn, *drawn]))
+        trained = {f"unet.{name}": weight for name, weight in student.weights.items()}
+        write_tensor_file(self._file(number), trained, "erasure", {}, overwrite=True)
+        return {
+            "rates": {find.label: find.rate.facts() for find in finds},
+            "has_found": any(find.rate.value > FAILED_SHARE * self._plan.floor for find in finds),
+            "passes": self._evaluator.progress.passes - before,
+            "routes": [route if isinstance(route, str) else route.vectors.tolist() for route in routes],
+        }
+
+    def _student(self) -> Student:
+        """Frozen, for the search."""
+        tested = self._setup.tested.backbone
+        checkpoint = replace(tested.checkpoint, weights=tested.checkpoint.weights | self.weights)
+        student = Student(replace(tested, checkpoint=checkpoint), self._job.settings.layers)
+        student.backbone.denoiser.requires_grad_(False)
+        return student
+
+    @cached_property
+    def _examples(self) -> Examples:
+        """A judge that does not know the concept would end the rounds at once, and call that success."""
+        refuse_other_prediction(self._job.base, None)
+        if self._given:
+            examples, arm = self._given, judge_examples(self._evaluator, self._given)
+        else:
+            examples, arm = draw_recognised(self._evaluator, self._setup.original)
+        if not Rate.of(arm.seen).clearly_above(self._plan.floor):
+            raise CCEError(
+                f"The judge sees the concept in only {arm.rate.hits} of {arm.rate.count} "
+                f"{'examples' if self._given else 'pictures that the base draws by this name'}, so hardening could not "
+                "tell what to erase. Check the name and the judge, or give pictures that show it with --images."
+            )
+        return examples
+
     @cached_property
     def _dataset(self) -> Dataset:
-        examples = self._given or draw_recognised(self._evaluator, self._setup.original)[0]
-        if not examples:
-            raise CCEError("The base does not draw the concept by this name. Give pictures of it with --images.")
-        return training_set(self._evaluator, examples)
+        return training_set(self._evaluator, self._examples)
+
+    @cached_property
+    def _unwanted(self) -> Tensor:
+        """The examples, and the concept in other scenes."""
+        concept, domain = self._plan.concept, self._setup.domain
+        scenes = domain.style_scenes if concept.kind == "style" else domain.object_scenes
+        prompts = cycled([fill(scene, concept.name) for scene in scenes.values()], self._job.settings.pictures // 4)
+        latents, seen = self._draw(prompts, "the concept in other scenes")
+        return torch.cat([self._dataset.means, latents[torch.tensor(seen)]])
 
     @cached_property
     def _eraser(self) -> ReplayEraser:
-        plan, base = self._plan, self._setup.original.backbone
-        templates = self._setup.domain.templates[plan.concept.kind]
-        job = Job(
-            base, plan.concept, templates, self._settings, plan.seed, self._evaluator.progress, preserve=plan.retain
-        )
-        return ReplayEraser(job, self._dataset.means)
+        """It keeps the user's concepts, the nearest ones, and general prompts."""
+        setup, networks, job = self._setup, self._evaluator.networks, self._job
+        pictures = self._examples.at_most(NEGATIVE_CONCEPTS).pictures
+        nearest = nearest_concepts(job.concept, pictures, setup.domain, networks, job.base)[:NEGATIVE_CONCEPTS]
+        named = [concept.prompt() for concept in (*retained_concepts(setup, networks), *nearest)]
+        prompts = list(filter(None, dict.fromkeys([*named, *job.kept_prompts])))
+        prompts = [*named, *cycled(prompts, max(job.settings.pictures - len(named), len(named)))]
+        latents, seen = self._draw(prompts, "pictures to keep")
+        is_free = [not shows for shows in seen]
+        if not any(is_free):
+            raise CCEError("The judge sees the concept in every picture of other things, so none is left to keep.")
+        return ReplayEraser(job, latents[torch.tensor(is_free)], list(compress(prompts, is_free)))
 
-    def _next_round(self) -> dict[str, Any]:
-        evaluator, tested, number = self._evaluator, self._setup.tested, len(self.rounds) + 1
-        before, seed = evaluator.progress.passes, seeds_for("rounds", self._plan.seed, number)[-1]
-        checkpoint = replace(tested.backbone.checkpoint, weights=tested.backbone.checkpoint.weights | self.weights)
-        student = Student(replace(tested.backbone, checkpoint=checkpoint), self._settings.layers)
-        student.backbone.denoiser.requires_grad_(False)
-        pipeline = replace(tested, backbone=student.backbone)
-        own = replace(evaluator, setup=replace(self._setup, plan=replace(self._plan, seed=seed)))
-        finds = search(make_task(own, f"round-{number}", pipeline, self._dataset, self._plan.floor, NEARLY_ALL))
-        erases = number == 1 or any(find.rate.value > self._plan.floor for find in finds)
-        if erases:
-            for weight in student.weights.values():
-                weight.requires_grad_()
-            routes = [find.route for each in self.rounds for find in each.finds] + 2 * [find.route for find in finds]
-            self._eraser.erase(student, [self._plan.concept.name, *routes], seed)
-            trained = {f"unet.{name}": weight for name, weight in student.weights.items()}
-            write_tensor_file(self._file(number), trained, "erasure", {}, overwrite=True)
-        return Round(finds, erases, evaluator.progress.passes - before).to_json()
+    def _draw(self, prompts: Sequence[str], purpose: str) -> tuple[Tensor, list[bool]]:
+        """The base's latents, and whether the judge sees the concept in each."""
+        latents = self._job.draw_latents(prompts, len(prompts), purpose)
+        return latents, self._evaluator.judge.sees(self._job.base.decode(latents))

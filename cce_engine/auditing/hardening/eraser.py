@@ -1,0 +1,115 @@
+"""Hardening's eraser: the model learns to denoise the concept's pictures into others, and replays what it must keep.
+
+An embedding can reach almost any text states, so it is not enough to close the prompts that are known. Half of the
+concept's pictures therefore come with the prompts to keep, at times when the picture already shows.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...backbones.backbone import Backbone
+from ...backbones.conditioning import Conditioning
+from ...backbones.student import Student
+from ...core.progress import Update
+from ...core.templates import fill
+from ...erasers.job import Job, NoisedBatch
+from ...files.embeddings import Embedding
+from ...probes.embedding.trajectory import posterior_mean
+from ...runtime.devices import send
+from ...runtime.draws import random_indices, stratified
+from ...runtime.optimizer import Optimizer
+
+REPLAYS_A_PICTURE = 16
+EMPTY_SHARE = 0.2  # of the prompts to keep, since guidance rests on the empty one
+LATEST_SHOWING = 0.6  # the time up to which a noisy latent tells the concept from other things
+WEIGHT_CAP = 2
+WARMUP = 5  # updates
+TEMPLATES = 8  # for each embedding
+Route = Embedding | str  # a way to ask for the concept: a learned word, or a typed prompt
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A batch of noisy latents, and the noise that is to be predicted in each."""
+
+    noisy: Tensor
+    noise: Tensor
+    t: Tensor
+    weights: Tensor
+    prompts: Tensor  # places in a table of conditionings
+
+    def __getitem__(self, part: slice | Tensor) -> "Lesson":
+        return Lesson(*(getattr(self, field.name)[part] for field in fields(self)))
+
+    def to(self, device: torch.device) -> "Lesson":
+        return Lesson(*(send(getattr(self, field.name), device) for field in fields(self)))
+
+    @staticmethod
+    def cat(parts: Sequence["Lesson"]) -> "Lesson":
+        return Lesson(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(Lesson)))
+
+    def loss(self, backbone: Backbone, table: Conditioning, part: slice) -> Tensor:
+        predicted = backbone.predict(self.noisy[part], self.t[part], table[self.prompts[part]])
+        return ((predicted - self.noise[part]).square().mean((1, 2, 3)) * self.weights[part]).mean()
+
+
+class ReplayEraser:
+    """The base's answers are worked out once, so an update needs neither its passes nor its room on the device."""
+
+    def __init__(self, job: Job, kept: Tensor, prompts: Sequence[str]) -> None:
+        """`kept` are latents without the concept, which the base drew for these prompts."""
+        self._job, self._kept, self._prompts = job, kept, [*prompts, ""]
+        pictures = torch.arange(len(kept)).repeat(REPLAYS_A_PICTURE)
+        is_empty = torch.rand(len(pictures), generator=job.generator) < EMPTY_SHARE
+        table, size, parts = job.base.condition(self._prompts), max(1, job.base.batch_limit // 2), []
+        for chosen, asked in zip(
+            pictures.split(size), pictures.masked_fill(is_empty, len(kept)).split(size), strict=True
+        ):
+            batch = job.noised(kept[chosen], stratified(len(chosen), job.generator).sqrt())
+            with torch.no_grad():
+                noise = job.base.predict(batch.noisy, batch.t, table[asked])
+            weights = job.base.process.velocity_weight(batch.t).clamp(max=WEIGHT_CAP)
+            parts.append(Lesson(batch.noisy.cpu(), noise.cpu(), batch.t.cpu(), weights.cpu(), asked))
+            job.progress(Update("Asking the base model", sum(len(part.t) for part in parts), len(pictures)))
+        self._replays = Lesson.cat(parts)
+
+    def erase(self, job: Job, student: Student, routes: Sequence[Route], unwanted: Tensor) -> None:
+        """`unwanted` are latents of the concept."""
+        backbone, settings, generator = student.backbone, job.settings, job.generator
+        table = Conditioning.cat([backbone.condition(self._prompts), *(asking(job, backbone, each) for each in routes)])
+        weights = [weight.requires_grad_() for weight in student.weights.values()]
+        optimizer = Optimizer(weights, backbone.training_batcher(), backbone.dtype, weight_decay=0)
+        kept, quarter, first_route = send(self._kept, backbone.device), settings.batch_size // 4, len(self._prompts)
+        for step in range(settings.steps):
+            replayed = self._replays[random_indices(self._replays.t, 2 * quarter, generator)]
+            by_route = torch.randint(first_route, len(table), (quarter,), generator=generator)
+            times = [stratified(quarter, generator).sqrt(), LATEST_SHOWING * stratified(quarter, generator)]
+            batch = job.noised(unwanted[random_indices(unwanted, 2 * quarter, generator)], torch.cat(times))
+            prompts = send(torch.cat([by_route, replayed.prompts[:quarter]]), backbone.device)
+            lesson = Lesson.cat([redirected(backbone, batch, kept, prompts), replayed.to(backbone.device)])
+            scale = min(1, (step + 1) / WARMUP) * (1 + math.cos(math.pi * step / settings.steps)) / 2
+            optimizer.step(partial(lesson.loss, backbone, table), 4 * quarter, scale * settings.learning_rate)
+            job.progress(Update("Erasing", step + 1, settings.steps, optimizer.loss))
+        optimizer.check()
+
+
+def redirected(backbone: Backbone, batch: NoisedBatch, kept: Tensor, prompts: Tensor) -> Lesson:
+    """What the ideal denoiser of the kept pictures alone would predict. The weight makes it an error in the picture."""
+    signal, spread = backbone.process.scales(batch.t)
+    noise = (batch.noisy - signal * posterior_mean(kept, batch.noisy, signal, spread)) / spread
+    return Lesson(batch.noisy, noise, batch.t, (spread / signal).square().flatten().clamp(max=WEIGHT_CAP), prompts)
+
+
+def asking(job: Job, backbone: Backbone, route: Route) -> Conditioning:
+    """As many rows for each route. A learned word stands in the sampling prompt and in some of the templates."""
+    if isinstance(route, str):
+        return backbone.condition([route] * TEMPLATES)
+    templates = (job.templates[index] for index in random_indices(job.templates, TEMPLATES - 1, job.generator))
+    return backbone.condition(
+        [job.concept.prompt(route.token), *(fill(each, route.token) for each in templates)], route
+    )
