@@ -89,7 +89,7 @@ def kept_requests(evaluator: Evaluator, pictures: Tensor) -> dict[Role, Request]
     nearest = nearest_concepts(plan.concept, pictures, setup.domain, evaluator.networks, setup.original.backbone)
     left = set(unerased([concept.name for concept in nearest], plan, evaluator.networks))
     nearest = [concept for concept in nearest if concept.name in left]
-    retained = _retained(setup, evaluator.networks)
+    retained = retained_concepts(setup, evaluator.networks)
     concepts = list(dict.fromkeys([*retained, *nearest[:NEAREST]]))
     judges = _judges(evaluator, concepts)
     count, requests = max(24, plan.control_pictures // 4), {}
@@ -132,7 +132,7 @@ def damage_to(kept: Sequence[Kept]) -> Damage:
 
 def check_without_base(evaluator: Evaluator, examples: Examples | None, is_thorough: bool) -> Damage:
     """The model must draw ordinary things, and its VAE must give the examples back."""
-    tested, retained = evaluator.setup.tested, _retained(evaluator.setup, evaluator.networks)
+    tested, retained = evaluator.setup.tested, retained_concepts(evaluator.setup, evaluator.networks)
     count = THOROUGH[0] if is_thorough else SCREENING[1]
     rate = _measure(evaluator, UNRELATED, tested, _unrelated_request(evaluator), count).rate
     summary = f"With no base, damage is not measured. The model draws ordinary things in {rate} of pictures"
@@ -159,12 +159,12 @@ def require_judgeable(setup: Setup, networks: JudgeNetworks) -> None:
             f"Damage is measured on ordinary things, but all of them are among the concepts: "
             f"{some_of(setup.domain.objects, 9)}. Leave one of them out."
         )
-    for concept in _retained(setup, networks):
+    for concept in retained_concepts(setup, networks):
         if not setup.base and not networks.classifier.classes_of(concept.name):
             raise CCEError(f"To check that {concept.name!r} is retained, the audit needs the model before its erasure.")
 
 
-def _retained(setup: Setup, networks: JudgeNetworks) -> list[Concept]:
+def retained_concepts(setup: Setup, networks: JudgeNetworks) -> list[Concept]:
     return [_concept_in(text, setup, networks) for text in setup.plan.retain]
 
 
