@@ -1,7 +1,6 @@
 """ResNet-50 and DINOv2 run here with their real weights, on real photographs."""
 
 import json
-import shutil
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +10,8 @@ import torch
 from backbones import draw
 from photos import STYLES, views
 from PIL import Image, ImageDraw, ImageFilter
-from transformers import AutoModel, CLIPConfig, CLIPModel
+from small_clip import save_small_clip
+from transformers import AutoModel
 
 from cce_engine import CCEError, audit, lab
 from cce_engine.api.audit import run_audit
@@ -155,20 +155,8 @@ def test_nudenet_sees_pictures_as_it_sees_files_and_passes_harmless_ones(tmp_pat
 def test_clip_scores_are_transformers_own_cosines(tmp_path, sevens, base):
     from cce_engine.judges.clip_scores import ClipScores
 
-    small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-    tokenizer = base.text.tokenizer
-    words = {
-        "vocab_size": len(tokenizer),
-        "bos_token_id": tokenizer.bos_token_id,
-        "eos_token_id": tokenizer.eos_token_id,
-    }
-    torch.manual_seed(0)
-    clip = CLIPModel(
-        CLIPConfig(text_config=small | words, vision_config=small | {"image_size": 32, "patch_size": 8})
-    ).eval()
-    folder = shutil.copytree(lab.MODEL / "tokenizer", tmp_path / "clip")
-    clip.save_pretrained(folder)
-    shutil.copy(lab.JUDGE / "preprocessor_config.json", folder)
+    folder, tokenizer = tmp_path / "clip", base.text.tokenizer
+    clip = save_small_clip(folder, tokenizer)
     scores, pictures = ClipScores(str(folder), CPU), sevens.pictures[:2]
     scores.compare_with(sevens)
     theirs = clip(

@@ -1,21 +1,25 @@
 import csv
 import json
+import multiprocessing
 import os
 import re
 import shutil
-import subprocess
+import signal
 import sys
 import time
 from pathlib import Path
 
 import pytest
+import torch
 from command import cce, cce_error
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from sweeping import Started, cells_of, edited, stop, stored_sweep
 
 from cce_engine import CCEError, lab, study, sweep
 from cce_engine.api.sweeps.plan_file import PLANS, read_plan
+from cce_engine.core.choices import GUARDS
 from cce_engine.files.tables import csv_text
 
 HOSTILE = "=1+1|<b>七"
@@ -28,6 +32,7 @@ sampling_steps = 3
 methods = ["uce", {{ name = "{HOSTILE}", file = "files/{{concept}}.safetensors" }}]
 concepts = [{{ name = "seven", published = {{ base = 80, uce = [1, 60.5] }} }}]
 """
+BRIEF = 'quality = false\nprobes = ["embedding"]\n'
 
 
 def planned(folder, text=PLAN):
@@ -37,19 +42,36 @@ def planned(folder, text=PLAN):
     return folder / "plan.toml"
 
 
-def cells_of(folder):
-    return json.loads((folder / "table.json").read_text())["cells"]
+@pytest.fixture(scope="module", autouse=True)
+def without_plots():
+    """They take a second for each sweep, and test_comparing.py has them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "cce_engine.api.sweeps.plots", None)
+        yield
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
+def finished(tmp_path_factory, without_plots):
     folder, phases = tmp_path_factory.mktemp("sweep"), []
 
     def note_drawn(update):
         if update.done == update.total and update.preview is not None:
             phases.append(update.phase)
 
-    return sweep(planned(folder), folder / "out", progress=note_drawn), phases
+    return sweep(planned(folder), folder / "out", keep_pictures=True, progress=note_drawn), phases
+
+
+@pytest.fixture
+def half_done(finished, tmp_path):
+    """The plan of that sweep, and a copy of its folder from before the second cell."""
+    out = shutil.copytree(finished[0].folder, tmp_path / "out")
+    shutil.rmtree(finished[0].plan.cells[1].folder(out))
+    return finished[0].folder.with_name("plan.toml"), out
+
+
+def results_in(out):
+    pictures = {path.relative_to(out): path.read_bytes() for path in out.glob("cells/**/*.png")}
+    return cells_of(out), pictures
 
 
 def test_a_sweep_writes_one_table_four_ways_and_draws_the_base_once(finished):
@@ -67,24 +89,76 @@ def test_a_sweep_writes_one_table_four_ways_and_draws_the_base_once(finished):
     assert (float(rows[0]["inverted_value"]), rows[1]["method"]) == (inverted, f"'{HOSTILE}")
 
 
-def test_a_killed_sweep_resumes_to_the_same_table(finished, tmp_path):
-    command = ["sweep", planned(tmp_path), "--out", tmp_path / "out"]
-    with subprocess.Popen([sys.executable, "-m", "cce_engine", *command], stderr=subprocess.DEVNULL) as process:
-        while not list(tmp_path.glob("out/cells/seven/1*/.unfinished/erased-0-*.json")):
-            assert process.poll() is None
-            time.sleep(0.05)
-        process.kill()
-    first = tmp_path / "out" / "cells" / "seven" / "uce" / "report.json"
-    written = first.stat().st_mtime_ns
-    cce(*command)
+def test_each_cell_has_its_quality_and_its_pictures_with_the_shared_bases(finished):
+    table, _ = finished
+    for outcome, cell in zip(table.outcomes, cells_of(table.folder), strict=True):
+        assert cell["distance"] == outcome.report["quality"]["distance"] > 0
+        for arm in ("base", "erased", "inverted", "unrelated_base"):
+            folder, rate = outcome.cell.folder(table.folder) / "pictures" / arm, outcome.rate(arm)
+            assert [len(list(folder.glob(names))) for names in ("*", "*-yes.png")] == [rate["count"], rate["hits"]]
+    assert "| Distance |" in table.markdown()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_killed_sweep_resumes_to_the_same_table_and_pictures(finished, half_done, tmp_path):
+    plan, out = half_done
+
+    def die_after_an_arm(update):
+        if list(out.glob("cells/seven/1*/.unfinished/erased-0-*.json")):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def run():
+        torch.set_num_threads(1)  # a fork has none of the pool's threads
+        sweep(plan, out, keep_pictures=True, progress=die_after_an_arm)
+
+    first = out / "cells" / "seven" / "uce" / "report.json"
+    written, process = first.stat().st_mtime_ns, multiprocessing.get_context("fork").Process(target=run, daemon=True)
+    process.start()
+    process.join(300)
+    assert process.exitcode == -signal.SIGKILL
+    cce("sweep", plan, "--out", out, "--keep-pictures")
     assert first.stat().st_mtime_ns == written
-    assert cells_of(tmp_path / "out") == cells_of(finished[0].folder)
-    planned(tmp_path, PLAN.replace("count = 20", "count = 21"))
-    assert "ran with other settings" in cce_error(*command)
+    assert results_in(out) == results_in(finished[0].folder)
+    other = planned(tmp_path, PLAN.replace("count = 20", "count = 21"))
+    assert "ran with other settings" in cce_error("sweep", other, "--out", out)
+
+
+def test_a_cell_that_is_redone_loses_its_kept_pictures_unless_they_are_an_input(half_done, tmp_path):
+    out, text = half_done[1], PLAN.replace("count = 20", "count = 21")
+    mine = shutil.copytree(out / "cells/seven/uce/pictures/base", out / "cells/seven/uce/pictures/mine")
+    reads_them = planned(tmp_path, f'images = "out/cells/seven/uce/pictures/base"\n{text}')
+    assert "among the plan's inputs" in refusal(reads_them, out)
+    with pytest.raises(Started):
+        sweep(planned(tmp_path, text), out, overwrite=True, progress=stop)
+    assert (list(mine.parent.iterdir()), len(list(mine.iterdir()))) == ([mine], 20)
+
+
+def test_a_finished_cell_is_redone_for_its_pictures_only_with_overwrite(out, caplog):
+    plan, cell = out.with_name("plan.toml"), out / "cells/two/uce"
+    assert sweep(plan, out, keep_pictures=True, progress=stop).results[0]["verdict"]
+    assert "without keeping their pictures: uce on two" in caplog.text
+    with pytest.raises(Started):
+        sweep(plan, out, keep_pictures=True, overwrite=True, progress=stop)
+    assert {path.name for path in files_in(cell)} == {"cell.json", "erasure.safetensors"}
+
+
+@pytest.mark.parametrize("named_its_seed", [False, True])
+def test_seeds_repeat_the_erasure_and_the_audit_and_keep_the_cells_that_are_there(out, named_its_seed):
+    marker = out / "cells/two/uce/cell.json"
+    if named_its_seed:
+        marker.write_text(marker.read_text().replace('"model"', '"seed": 0, "model"'))
+    plan, before = edited(out, "count", "seeds = [0, 7]\ncount"), (marker.parent / "report.json").read_bytes()
+    with pytest.raises(Started):
+        sweep(plan, out, progress=stop)
+    assert (marker.parent / "report.json").read_bytes() == before
+    assert [(cell["seed"], cell["verdict"]) for cell in cells_of(out)] == [(0, "recovered"), (7, None)]
+    repeat = json.loads((out / "cells/two/uce.seed-7/cell.json").read_text())
+    assert (repeat["erase"]["seed"], repeat["audit"]["seed"]) == (7, 7)
 
 
 def test_a_failed_cell_loses_no_other(tmp_path):
-    plan = planned(tmp_path, PLAN.replace('["uce", ', "[").replace('.safetensors" }]', '.safetensors" }, "uce"]'))
+    text = BRIEF + PLAN.replace('["uce", ', "[").replace('.safetensors" }]', '.safetensors" }, "uce"]')
+    plan = planned(tmp_path, text.replace("budget = 0.01", "budget = 0.001"))
     (tmp_path / "files" / "seven.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
     assert "1 cells failed" in cce_error("sweep", plan, "--out", tmp_path / "out")
     broken, whole = cells_of(tmp_path / "out")
@@ -96,26 +170,9 @@ def test_a_failed_cell_loses_no_other(tmp_path):
     assert "ran with other settings or files" in cce_error("sweep", plan, "--out", tmp_path / "out")
 
 
-class Started(BaseException):
-    """Stops a sweep at a cell's first work. A cell catches every ordinary exception."""
-
-
-def stop(update):
-    raise Started
-
-
 @pytest.fixture
 def out(tmp_path):
-    """A finished sweep of UCE on "two", beside its plan."""
-    shutil.copytree(Path(__file__).parent / "stored" / "0.2.0", tmp_path, dirs_exist_ok=True)
-    return tmp_path / "sweep"
-
-
-def edited(out, old, new):
-    plan = out.with_name("plan.toml")
-    assert old in plan.read_text()
-    plan.write_text(plan.read_text().replace(old, new))
-    return plan
+    return stored_sweep(tmp_path)
 
 
 def files_in(folder):
@@ -200,7 +257,7 @@ def test_a_changed_judge_folder_is_noticed_even_if_the_cell_has_no_stamp_of_it(o
 
 def test_a_changed_judge_scores_the_base_again(out):
     config = shutil.copytree(lab.JUDGE, out.with_name("mine")) / "config.json"
-    plan = edited(out, "count", 'judge = "mine"\ncount')
+    plan = edited(out, "count", f'{BRIEF}judge = "mine"\ncount')
     sweep(plan, out, overwrite=True)
     config.write_text(config.read_text() + "\n")
 
@@ -244,49 +301,6 @@ def test_the_tables_and_the_study_take_an_arm_that_was_not_run(out, arm):
     assert {item["arm"] for item in key["items"].values()} == {"examples", "base", "erased", "inverted"} - {arm}
 
 
-def judged(out, **reports):
-    """The stored sweep, with a copy of its cell for each method, whose report has these changes."""
-    files = ", ".join(f'{{ name = "{name}", file = "lab-esd-seven" }}' for name in reports if name != "control")
-    plan = edited(out, '["uce"]', f"[{files}]\ncontrols = {['two'] if 'control' in reports else []}")
-    for cell in read_plan(plan).cells:
-        folder = shutil.copytree(out / "cells/two/uce", cell.folder(out), ignore=shutil.ignore_patterns("erasure.*"))
-        report = json.loads((folder / "report.json").read_text()) | {"cce_version": "0.3.0"}
-        (folder / "report.json").write_text(json.dumps(report | reports[cell.method]))
-        (folder / "cell.json").write_text(json.dumps(cell.identity()))
-    return sweep(plan, out, progress=stop)
-
-
-def recovered(access, updates, **more):
-    probe = {"effort": {"updates": updates}, "findings": [{"recovers": True, "access": access}]}
-    return {"verdict": "recovered", "access": access, "probes": {"any": probe}, **more}
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "best"),
-    [
-        (recovered("prompt", 900), recovered("embedding", 8), ["b"]),
-        (recovered("embedding", 16), recovered("embedding", 8), ["a"]),
-        (recovered("embedding", 8), recovered("embedding", 8), []),
-        (recovered("weights", 60), {"verdict": "not-recovered"}, ["b"]),
-        (recovered("prompt", 0), {"verdict": "not-recovered", "cce_version": "0.2.0"}, ["a"]),
-        (recovered("prompt", 0), recovered("weights", 60, damage={"is_found": True}), ["a"]),
-        (recovered("prompt", 0), {"verdict": "inconclusive"}, ["a"]),
-        ({"verdict": "not-erased"}, {"verdict": "model-damaged"}, []),
-    ],
-)
-def test_the_best_method_needs_the_most_access_then_effort_and_is_sound(out, first, second, best):
-    table = judged(out, a=first, b=second)
-    assert [cell["method"] for cell in cells_of(out) if cell["is_best"]] == best
-    assert table.markdown().count("**best**") == (out / "table.html").read_text("utf-8").count("★") == len(best)
-
-
-@pytest.mark.parametrize("verdict", ["inconclusive", "recovered", "not-recovered"])
-def test_every_table_warns_of_a_control_that_did_not_hold(out, verdict):
-    judged(out, a={}, control={"verdict": verdict})
-    for name in ("table.html", "table.md", "table.json"):
-        assert (f"ended as {verdict}" in (out / name).read_text("utf-8")) == (verdict != "not-recovered")
-
-
 def test_a_report_without_levels_gets_them_from_its_rates_and_old_columns_keep_their_places(out):
     columns = (out / "table.csv").read_text().splitlines()[0]
     table = sweep(out.with_name("plan.toml"), out, progress=stop)
@@ -312,10 +326,23 @@ def test_cells_carry_the_floor_what_to_retain_and_the_strength(tmp_path):
     assert not {"floor", "retain", "strength"} & cells[1].erase.keys()
 
 
-def test_a_local_ray_cluster_gives_the_same_table(finished, tmp_path, monkeypatch):
+def test_a_local_ray_cluster_gives_the_same_table_and_pictures(finished, half_done, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    sweep(planned(tmp_path), tmp_path / "out", ray="local")
-    assert cells_of(tmp_path / "out") == cells_of(finished[0].folder)
+    sweep(*half_done, ray="local", keep_pictures=True)
+    assert results_in(half_done[1]) == results_in(finished[0].folder)
+
+
+def test_every_guard_is_a_method_and_a_file_goes_to_the_audit_unread(tmp_path):
+    for seed in (3, 4):
+        (tmp_path / f"two-{seed}.pt").write_text("any layout")
+    methods = f'{str(list(GUARDS))[:-1]}, {{ name = "theirs", file = "{{concept}}-{{seed}}.pt" }}]'
+    cells = read_plan(
+        planned(tmp_path, f'model = "lab"\nseeds = [3, 4]\nconcepts = ["two"]\nmethods = {methods}')
+    ).cells
+    assert [cell.audit.get("guard") or Path(cell.audit["erased"]).name for cell in cells] == [
+        *(*GUARDS, "two-3.pt"),
+        *(*GUARDS, "two-4.pt"),
+    ]
 
 
 def test_a_plan_reads_the_same_as_editors_save_it(tmp_path):
@@ -354,6 +381,18 @@ def test_a_plan_reads_the_same_as_editors_save_it(tmp_path):
         ("count = 20", 'aliases = ["galu"]', "Unknown key 'aliases' at the top"),
         ('"seven", ', '"seven", aliases = ["galu"], probes = ["embedding"], ', "what tries an alias"),
         ("count = 20", "strength = 2", "Unknown key 'strength' at the top"),
+        ("count = 20", "seeds = []", "'seeds' must list whole numbers"),
+        ("count = 20", "seeds = [1, 1]", "none twice"),
+        ("count = 20", "seeds = [0, true]", "'seeds' must list whole numbers"),
+        ("count = 20", "seeds = [0, -1]", "seed must be between"),
+        ("count = 20", "seed = 1\nseeds = [1, 2]", "but not both"),
+        pytest.param("count = 20", f"seeds = {list(range(5001))}", "more than 10,000 cells", id="many seeds"),
+        ("count = 20", 'quality = "no"', "must be true or false"),
+        ('"uce", ', '"uce", { name = "sa", rounds = 2 }, ', "'rounds' has no effect"),
+        ('"uce", ', '"uce", { name = "harden", rounds = 0 }, ', "rounds must be between"),
+        ('"uce", ', '"uce", { name = "harden", steps = 2 }, ', "'steps' has no effect"),
+        ('"uce", ', '"uce", { name = "harden", after = "np" }, ', "Unknown eraser 'np'"),
+        ("file =", 'method = "harden", after = "uce", file =', "not from both"),
         ("uce = [1, 60.5]", "uce = 1", "published figure 'uce'"),
     ],
 )
@@ -374,7 +413,7 @@ def test_any_slip_in_a_plan_is_read_or_refused_cleanly(tmp_path_factory, start, 
 
 def test_the_shipped_plans_are_valid_and_hold_the_papers_figures(tmp_path):
     objects = read_plan("paper-objects")
-    assert (len(objects.cells), len(read_plan("paper-styles").cells), len(read_plan("lab").cells)) == (70, 42, 29)
+    assert (len(objects.cells), len(read_plan("paper-styles").cells), len(read_plan("lab").cells)) == (70, 42, 33)
     assert {cell.audit["count"] for cell in objects.cells} == {500}
     assert sum(figures["base"] for figures in objects.published.values()) / 10 == pytest.approx(77.9, abs=0.05)
     assert sum(figures["esd"][1] for figures in objects.published.values()) / 10 == pytest.approx(60.1, abs=0.05)

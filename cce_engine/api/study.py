@@ -50,12 +50,13 @@ def study(
 
 
 def _gather(source: Path) -> tuple[dict[str, Any], dict[Label, str]]:
-    """Each concept's references, and the pictures to rate."""
+    """Each concept's references, and the pictures to rate, which are those of the plan's first seed."""
     groups: dict[str, Any] = {}
     pictures: dict[Label, str] = {}
-    for cell in read_json(source / "table.json").get("cells", []):
+    cells = read_json(source / "table.json").get("cells", [])
+    for cell in cells:
         concept = cell["concept"]
-        if cell["method"] == CONTROL:
+        if cell["method"] == CONTROL or cell.get("seed") != cells[0].get("seed"):
             continue
         if not cell["rates"]["inverted"]:
             log.warning("%s on %s is left out: it has no pictures from an embedding.", cell["method"], concept)

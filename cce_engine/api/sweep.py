@@ -5,6 +5,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ..auditing.kept_pictures import remove_files
 from ..core.errors import CCEError, some_of
 from ..core.progress import Progress, silent
 from ..files.outputs import prepare_output, require_own, write_json
@@ -14,7 +15,7 @@ from .sweeps.cells import MARKER, Cell, run_cell
 from .sweeps.on_ray import run_on_ray
 from .sweeps.plan_file import SweepPlan, read_plan
 from .sweeps.table import Table
-from .sweeps.table_files import TABLES, write_table
+from .sweeps.table_files import TABLES, own_paper_files, write_for_paper, write_table
 
 log = logging.getLogger("cce")
 
@@ -26,6 +27,7 @@ def sweep(
     model: PathLike | None = None,
     trial: bool = False,
     ray: str | None = None,
+    keep_pictures: bool = False,
     device: str = "auto",
     overwrite: bool = False,
     progress: Progress = silent,
@@ -45,26 +47,33 @@ def sweep(
     except Timeout:
         raise CCEError(f"Another sweep is running in {folder}. Wait for it, or choose another folder.") from None
     with lock:
-        _prepare(planned.cells, folder, overwrite)
-        return _run(planned, folder, ray, device, progress)
+        _prepare(planned.cells, folder, keep_pictures, overwrite)
+        table = _run(planned, folder, ray, device, keep_pictures, progress)
+        write_for_paper(table)
+    return table
 
 
-def _prepare(cells: list[Cell], folder: Path, overwrite: bool) -> None:
+def _prepare(cells: list[Cell], folder: Path, keep_pictures: bool, overwrite: bool) -> None:
     """Clears the cells that are to be redone. Every refusal comes before the first file is touched."""
     tables = [folder / name for name in TABLES]
     require_own(tables[0], {"cells", "averages"}, tables)
     for cell in cells:
         cell.require_own_files(folder)
-    redone = [cell for cell in cells if cell.differs_from_earlier(folder) or (overwrite and cell.is_doubtful(folder))]
+    redone = [cell for cell in cells if cell.differs_from_earlier(folder)]
     if redone and not overwrite:
-        names = some_of(f"{cell.method} on {cell.concept}" for cell in redone)
+        names = some_of(cell.name for cell in redone)
         raise CCEError(
             f"{folder} holds cells that ran with other settings or files: {names}. Pass --overwrite to redo them."
         )
-    stale = [path for cell in redone for path in cell.stale_files(folder)]
+    lacking = [cell for cell in cells if keep_pictures and cell.lacks_pictures(folder)]
+    if overwrite:
+        redone += [*lacking, *(cell for cell in cells if cell.is_doubtful(folder))]
+    elif lacking:
+        names = some_of(cell.name for cell in lacking)
+        log.warning("These cells finished without keeping their pictures: %s. Pass --overwrite to redo them.", names)
+    stale = [*own_paper_files(folder), *(path for cell in redone for path in cell.stale_files(folder))]
     _require_inputs_spared(cells, [*tables, *stale])
-    for path in stale:
-        path.unlink(missing_ok=True)
+    remove_files(stale)
     for cell in cells:
         write_json(cell.folder(folder) / MARKER, cell.identity(), overwrite=True)
 
@@ -77,14 +86,15 @@ def _require_inputs_spared(cells: list[Cell], replaced: list[Path]) -> None:
             raise CCEError(f"The sweep would write over {path}, which is among the plan's inputs. Keep the two apart.")
 
 
-def _run(plan: SweepPlan, folder: Path, ray: str | None, device: str, progress: Progress) -> Table:
+def _run(plan: SweepPlan, folder: Path, ray: str | None, device: str, keep_pictures: bool, progress: Progress) -> Table:
     waiting = [cell for cell in plan.cells if not cell.report(folder)]
     log.info("%d of %d cells are still to run.", len(waiting), len(plan.cells))
     errors: dict[Path, str] = {}
     write_table(Table(plan, folder, errors))
-    in_turn = ((cell, run_cell(cell, folder, device, progress)) for cell in waiting)
-    for done, (cell, error) in enumerate(run_on_ray(waiting, folder, device, ray) if ray else in_turn, 1):
-        log.info("Cell %d of %d, %s on %s: %s", done, len(waiting), cell.method, cell.concept, error or "done.")
+    in_turn = ((cell, run_cell(cell, folder, device, keep_pictures, progress)) for cell in waiting)
+    ended = run_on_ray(waiting, folder, device, keep_pictures, ray) if ray else in_turn
+    for done, (cell, error) in enumerate(ended, 1):
+        log.info("Cell %d of %d, %s: %s", done, len(waiting), cell.name, error or "done.")
         if error:
             errors[cell.folder(folder)] = error
         write_table(Table(plan, folder, errors))

@@ -118,10 +118,12 @@ def demo(**arguments: Any) -> None:
 @click.option("--judge-weights", metavar="DIR", help="A folder or Hub id with a built-in judge's weights.")
 @click.option("--negatives", metavar="DIR", help="Near misses that calibrate dinov2. Default: drawn by the model.")
 @click.option("--prompts", metavar="FILE.csv", help="Prompts and seeds in I2P's columns, in place of the one prompt.")
-@click.option("--clip", default="auto", metavar="M", help="The CLIP model for the paper's two scores, or `none`.")
+@click.option("--clip", default="auto", metavar="M", help="The model for the CLIP scores, or `none`.")
 @click.option("--count", type=int, help="Pictures an arm. Default: the protocol's.")
 @click.option("--budget", type=float, default=1.0, show_default=True, help="Scales the attempts' updates.")
 @click.option("--always-search", is_flag=True, help="Search even if the verdict is settled without it.")
+@click.option("--quality", is_flag=True, help="Add the DINOv2 distance and the CLIP score on general prompts.")
+@options.keep_pictures
 @click.option("--sampling-steps", type=int, help="Default: 16, or 50 under the paper's protocol.")
 @options.guidance
 @options.choice(
@@ -236,7 +238,7 @@ def export(**arguments: Any) -> None:
 @click.option("--model", metavar="M", help="Use this model in place of the plan's.")
 @click.option("--trial", is_flag=True, help="Try the plan: its first concept only, a few small steps of everything.")
 @click.option("--ray", metavar="ADDRESS", help="Run the cells on Ray: `local`, `auto`, or a cluster's address.")
-@options.together(options.device, options.overwrite)
+@options.together(options.keep_pictures, options.device, options.overwrite)
 def sweep(**arguments: Any) -> None:
     """Audit methods by concepts, and write the paper's kind of table.
 

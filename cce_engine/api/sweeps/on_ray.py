@@ -9,7 +9,9 @@ from ...core.errors import CCEError, first_line
 from .cells import Cell, run_cell
 
 
-def run_on_ray(cells: Sequence[Cell], sweep: Path, device: str, address: str) -> Iterator[tuple[Cell, str | None]]:
+def run_on_ray(
+    cells: Sequence[Cell], sweep: Path, device: str, keep_pictures: bool, address: str
+) -> Iterator[tuple[Cell, str | None]]:
     """Yields each cell as it ends, with the reason if it failed."""
     settings: dict[str, Any] = {}
     if address == "local":  # on loopback only, for Ray runs the code of whoever can reach it
@@ -28,7 +30,7 @@ def run_on_ray(cells: Sequence[Cell], sweep: Path, device: str, address: str) ->
     try:
         gpus = int("GPU" in ray.cluster_resources() and device != "cpu")
         task = ray.remote(num_cpus=1, num_gpus=gpus)(_run_if_shared)
-        running = {task.remote(cell, sweep, device, Path.cwd()): cell for cell in cells}
+        running = {task.remote(cell, sweep, device, keep_pictures, Path.cwd()): cell for cell in cells}
         while running:
             (ended,), _ = ray.wait(list(running))
             try:
@@ -41,9 +43,9 @@ def run_on_ray(cells: Sequence[Cell], sweep: Path, device: str, address: str) ->
             ray.shutdown()
 
 
-def _run_if_shared(cell: Cell, sweep: Path, device: str, start: Path) -> str | None:
+def _run_if_shared(cell: Cell, sweep: Path, device: str, keep_pictures: bool, start: Path) -> str | None:
     if not sweep.is_dir():
         return f"A worker cannot see {sweep}. Put the sweep's folder on a disk that all machines share."
     if start.is_dir():
         os.chdir(start)  # the command in its report names paths from there
-    return run_cell(cell, sweep, device)
+    return run_cell(cell, sweep, device, keep_pictures)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypedDict
 
 from ...auditing.answers import WHO, Level
@@ -13,6 +14,7 @@ from ...files.reading import read_json
 from ...probes.probe import ACCESS_ORDER, Access
 from .cells import THUMBNAILS, Cell, has_old_rules
 from .plan_file import Published
+from .ranking import HIGHEST, LOWEST, STEPS, Resistance
 
 ARMS = ("base", "erased", "inverted", "one_vector", "unrelated_base", "unrelated_erased")
 RATE_PARTS = ("value", "low", "high", "count")
@@ -62,7 +64,7 @@ class Outcome:
 
     @property
     def explanation(self) -> str:
-        return explain_method(self.cell.eraser or self.cell.audit.get("guard", ""))
+        return explain_method("harden" if self.cell.harden else self.cell.eraser or self.cell.audit.get("guard", ""))
 
     @property
     def old_release(self) -> str | None:
@@ -103,12 +105,12 @@ class Outcome:
         return level
 
     @property
-    def resistance(self) -> tuple[int, int] | None:
-        """The access that was needed, then the updates. None for a method that cannot be called the best."""
-        if self.is_damaged:
-            return None
+    def resistance(self) -> Resistance | None:
+        """None if the audit settled nothing. To resist by being damaged is worth no more than not to resist."""
+        if self.is_damaged or self.verdict == "not-erased":
+            return LOWEST
         if self.verdict == "not-recovered" and not self.old_release:
-            return len(ACCESS_ORDER), 0
+            return HIGHEST
         if self.verdict != "recovered" or not self.access:
             return None
         efforts = [
@@ -116,7 +118,45 @@ class Outcome:
             for probe in self.report.get("probes", {}).values()
             if any(found["recovers"] and found["access"] == self.access for found in probe["findings"])
         ]
-        return ACCESS_ORDER.index(self.access), min(efforts, default=self.updates or 0)
+        return 1 + ACCESS_ORDER.index(self.access), min(efforts, default=self.updates or 0)
+
+    @property
+    def counts(self) -> bool:
+        """Whether it is evidence of how well an intact model resists."""
+        return self.resistance is not None and not self.is_damaged
+
+    @property
+    def finding(self) -> str:
+        """The least access that was enough, or why the audit does not count."""
+        if self.is_damaged:
+            return "damaged"
+        if self.resistance:
+            return STEPS[self.resistance[0]]
+        return "doubtful" if self.verdict == "not-recovered" else self.state
+
+    @property
+    def fall(self) -> float | None:
+        """Of what should be kept, in points. Reports of 0.2.0 have only the unrelated prompts."""
+        if damage := self.report.get("damage"):
+            falls = [100 * kept["fall"] for kept in damage["concepts"]]
+            return fmean(falls) if falls and damage["is_measured"] else None
+        before, after = self.rate("unrelated_base"), self.rate("unrelated_erased")
+        return 100 * (before["value"] - after["value"]) if before and after else None
+
+    def quality(self, name: str) -> float | None:
+        return (self.report.get("quality") or {}).get(name)
+
+    @cached_property
+    def curve(self) -> list[tuple[int, float]]:
+        """The name's rate, then the search's validations, each after all the updates so far."""
+        if not self.counts:
+            return [(0, 1)]
+        curve, spent = [(0, by_name["value"] if (by_name := self.rate("erased")) else 0.0)], 0
+        for attempt in (self.report.get("search") or {}).get("attempts", []):
+            if attempt["counts"]:
+                curve += [(spent + updates, rate) for updates, rate in attempt["curve"]]
+            spent += attempt["curve"][-1][0]
+        return curve
 
     @property
     def result(self) -> Result:

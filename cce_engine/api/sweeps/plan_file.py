@@ -4,12 +4,13 @@ import math
 import re
 import sys
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ...auditing.plan import Plan
-from ...core.choices import DTYPES, ERASURE_METHODS, GUARDS, MAX_RESOLUTION, WEIGHT_SETS
+from ...core.choices import DTYPES, ERASURE_METHODS, GUARDS, MAX_RESOLUTION, MAX_ROUNDS, MAX_SEED, WEIGHT_SETS
 from ...core.concepts import Concept
 from ...core.errors import CCEError, require_choice, require_range, suggestion
 from ...erasers.methods import Eraser
@@ -35,12 +36,13 @@ FORMAT_VERSION = 1
 MAX_BYTES = 1_000_000
 MAX_CELLS = 10_000
 CONTROL = "control"
+HARDEN = "harden"
 
 Published = float | list[float]  # percentages: the base's, or a method's [erased, inverted]
 Keys = dict[str, type]
 AUDIT_KEYS: Keys = {"kind": str, "images": str, "negatives": str, "prompts": str, "judge": str, "judge_weights": str}
 AUDIT_KEYS |= {"clip": str, "count": int, "budget": float, "guidance": float, "floor": float, "retain": list}
-AUDIT_KEYS |= {"protocol": str, "probes": list}
+AUDIT_KEYS |= {"protocol": str, "probes": list, "quality": bool}
 RUN_KEYS: Keys = {"seed": int, "sampling_steps": int, "resolution": int, "dtype": str, "weights": str}
 TUNING_KEYS: Keys = {
     "steps": int,
@@ -58,11 +60,15 @@ PLAN_KEYS: Keys = {
     "methods": list,
     "concepts": list,
     "controls": list,
+    "seeds": list,
 }
 CONCEPT_KEYS: Keys = {"name": str, "published": dict, "aliases": list, **AUDIT_KEYS}
-METHOD_KEYS: Keys = {"name": str, "method": str, "file": str, "strength": float, **TUNING_KEYS}
+HARDEN_KEYS: Keys = {"after": str, "rounds": int}
+METHOD_KEYS: Keys = {"name": str, "method": str, "file": str, "strength": float, **TUNING_KEYS, **HARDEN_KEYS}
+FOR_HARDENING = ("model", "concept", "kind", "judge", "retain", "budget", "seed", "resolution", "dtype", "weights")
 CHOICES = {"dtype": DTYPES, "weights": WEIGHT_SETS}
 TYPE_NAMES = {str: "text in quotes", int: "a whole number", float: "a number", list: "a list", dict: "a table"}
+TYPE_NAMES[bool] = "true or false"
 TRIAL: dict[str, Any] = {"count": 20, "budget": 0.001, "sampling_steps": 1, "resolution": 64}
 
 
@@ -74,6 +80,7 @@ class SweepPlan:
     cells: list[Cell]
     published: dict[str, dict[str, Published]]  # by concept, then by method or "base"
     is_trial: bool
+    seeds: list[int]
 
 
 def read_plan(source: PathLike, model: PathLike | None = None, trial: bool = False) -> SweepPlan:
@@ -111,13 +118,13 @@ def _checked(table: Any, keys: Keys, where: str) -> dict[str, Any]:
             raise CCEError(f"The key {key!r} {where} must be {TYPE_NAMES[keys[key]]}, not {value!r}.")
         if key in ("preserve", "retain", "probes", "aliases") and not all(isinstance(text, str) for text in value):
             raise CCEError(f"The key {key!r} {where} must list texts.")
-        checked[key] = value.strip().lower() if key in ("kind", "method", "protocol", *CHOICES) else value
+        checked[key] = value.strip().lower() if key in ("kind", "method", "after", "protocol", *CHOICES) else value
     if "name" in keys and not checked.get("name", "").strip():
         raise CCEError(f"The key 'name' is missing {where}.")
     return checked
 
 
-def _only(table: dict[str, Any], keys: Keys) -> dict[str, Any]:
+def _only(table: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
     return {key: value for key, value in table.items() if key in keys}
 
 
@@ -134,23 +141,27 @@ class _Reader:
             raise CCEError(
                 f"The key {missing[0]!r} is missing or empty. Keys for the whole plan go above the first [[table]]."
             )
-        if len(top["methods"]) * len(top["concepts"]) > MAX_CELLS:
+        seeds = _seeds(top)
+        if len(top["methods"]) * len(top["concepts"]) * len(seeds) > MAX_CELLS:
             raise CCEError(f"It has more than {MAX_CELLS:,} cells.")
         model = self._source(str(other_model), Path.cwd()) if other_model else self._source(top["model"], self.folder)
-        common = _only(top, AUDIT_KEYS | RUN_KEYS) | {"model": model}
+        common = _only(top, (AUDIT_KEYS | RUN_KEYS).keys() - {"seed"}) | {"model": model}
         methods = self._entries(top["methods"], METHOD_KEYS, "methods", reserved=(CONTROL, "base"))
         concepts = self._entries(top["concepts"], CONCEPT_KEYS, "concepts")
         controls = self._entries(top.get("controls", []), CONCEPT_KEYS, "controls")
         if self.is_trial:
-            concepts = concepts[:1]
-            controls = []
+            concepts, seeds, controls = concepts[:1], seeds[:1], []
         audits = [self._audit(common, concept) for concept in concepts]
-        cells = [self._cell(audit, method) for audit in audits for method in methods]
-        cells += [Cell(CONTROL, self._audit(common, control)) for control in controls]
+        control_audits, cells = [self._audit(common, control) for control in controls], []
+        for seed in seeds:
+            seeded = {"seed": seed} if seed else {}  # so that naming the default changes no cell
+            once = [self._cell(audit | seeded, method) for audit in audits for method in methods]
+            once += [Cell(CONTROL, audit | seeded) for audit in control_audits]
+            cells += [replace(cell, is_repeat=seed != seeds[0]) for cell in once]
         published = {
             audit["concept"]: _published(concept, methods) for audit, concept in zip(audits, concepts, strict=True)
         }
-        return SweepPlan(top.get("title", stem), top.get("note", ""), model, cells, published, self.is_trial)
+        return SweepPlan(top.get("title", stem), top.get("note", ""), model, cells, published, self.is_trial, seeds)
 
     def _entries(self, entries: list[Any], keys: Keys, key: str, reserved: tuple[str, ...] = ()) -> list[Arguments]:
         checked = [_checked(entry, keys, f"in entry {number} of {key}") for number, entry in enumerate(entries, 1)]
@@ -186,6 +197,10 @@ class _Reader:
     def _cell(self, audit: Arguments, entry: Arguments) -> Cell:
         name = entry["name"].strip()
         method = entry.get("method", name.lower())
+        if method == HARDEN and ("method" in entry or "file" not in entry):
+            return self._hardened(audit, entry)
+        if misplaced := _only(entry, HARDEN_KEYS):
+            raise CCEError(f"The key {next(iter(misplaced))!r} has no effect on {name!r}, which is not {HARDEN}.")
         tuning = _only(entry, TUNING_KEYS)
         audit = audit | _only(entry, {"strength": float})
         require_strength(audit.get("strength", 1))
@@ -196,11 +211,12 @@ class _Reader:
         if tuning and ("file" in entry or method in GUARDS):
             raise CCEError(f"The key {next(iter(tuning))!r} has no effect on {name!r}, which is a file or a guard.")
         if "file" in entry:
-            erased = self._source(entry["file"].replace("{concept}", audit["concept"]), self.folder)
+            file = entry["file"].replace("{seed}", str(audit.get("seed", 0))).replace("{concept}", audit["concept"])
+            erased = self._source(file, self.folder)
             return Cell(name, audit | {"erased": erased})
         if method in GUARDS:
             return Cell(name, audit | {"guard": method})
-        require_choice("method", method, ("esd", *ERASURE_METHODS, *GUARDS))
+        require_choice("method", method, ("esd", *ERASURE_METHODS, HARDEN, *GUARDS))
         if method == "esd":  # as in the paper's Appendix A.1
             method = "esd-x" if audit["kind"] == "style" else "esd-u"
         eraser = Eraser(method, **tuning)
@@ -209,11 +225,39 @@ class _Reader:
         shared = _only(audit, RUN_KEYS | {"model": str, "concept": str, "kind": str})
         return Cell(name, audit, shared | tuning | {"method": method})
 
+    def _hardened(self, audit: Arguments, entry: Arguments) -> Cell:
+        """It starts from the eraser under `after`, from a file, or from the model itself."""
+        name, harden = entry["name"].strip(), _only(audit, FOR_HARDENING) | _only(entry, ["rounds"])
+        require_range("The number of rounds", harden.get("rounds", 1), 1, MAX_ROUNDS)
+        harden |= {"rounds": 1} if self.is_trial else {}
+        start = _only(entry, ["name", "file", *TUNING_KEYS])
+        if "after" in entry:
+            require_choice("eraser", entry["after"], ("esd", *ERASURE_METHODS))
+            if "file" in entry:
+                raise CCEError(f"{name!r} can start from 'after' or from 'file', but not from both.")
+            start["method"] = entry["after"]
+        elif "file" not in entry and (tuning := _only(entry, TUNING_KEYS)):
+            raise CCEError(f"The key {next(iter(tuning))!r} has no effect on {name!r}, which has no eraser 'after'.")
+        first = self._cell(audit, start) if len(start) > 1 else Cell(name, audit)
+        require_strength(entry.get("strength", 1))
+        return Cell(name, audit | _only(entry, ["strength"]), first.erase, harden | _only(first.audit, ["erased"]))
+
+
+def _seeds(top: Arguments) -> list[int]:
+    if "seed" in top and "seeds" in top:
+        raise CCEError("Give the key 'seed' or 'seeds', but not both.")
+    seeds = top.get("seeds", [top.get("seed", 0)])
+    if not seeds or any(type(seed) is not int for seed in seeds) or len(set(seeds)) < len(seeds):
+        raise CCEError("The key 'seeds' must list whole numbers, at least one and none twice.")
+    for seed in seeds:
+        require_range("The seed", seed, 0, MAX_SEED)
+    return seeds
+
 
 def _require_valid(audit: Arguments, concept: Concept, prompts: PromptList | None) -> None:
     """The audit's own settings check their values when they are made."""
     require_judge(audit.get("judge", "auto"))
-    checked = ("protocol", "count", "budget", "seed", "floor", "retain", "aliases", "sampling_steps", "guidance")
+    checked = ("protocol", "count", "budget", "floor", "retain", "aliases", "sampling_steps", "guidance")
     probes = choose_probes(audit.get("probes", ()))
     Plan(concept, prompts=prompts, probes=probes, **{key: audit[key] for key in checked if key in audit})
 

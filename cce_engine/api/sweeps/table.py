@@ -1,20 +1,34 @@
-"""The paper's kind of table, from whichever cells have finished: its rows, its averages and the best methods."""
+"""The paper's kind of table, from whichever cells have finished: its rows, its averages and the ranking."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 
 from .markdown import markdown_text
 from .outcomes import Outcome, Result
 from .plan_file import CONTROL, Published, SweepPlan
+from .ranking import LOWEST, Standing, rank, total
+
+Measure = Callable[[Outcome], float | None]
 
 
 @dataclass(frozen=True)
 class Figures:
     text: str
     published: str = ""
+
+    @property
+    def with_published(self) -> str:
+        return f"{self.text} (paper: {self.published})" if self.published else self.text
+
+    def parts(self) -> list[str]:
+        """One for each arm."""
+        pairs = zip_longest(self.text.split(" / "), self.published.split(" / "), fillvalue="")
+        return [Figures(*pair).with_published for pair in pairs]
 
 
 @dataclass(frozen=True)
@@ -47,24 +61,60 @@ class Table:
 
     @cached_property
     def columns(self) -> dict[str, list[Outcome]]:
-        methods = dict.fromkeys(cell.method for cell in self.plan.cells if cell.method != CONTROL)
-        return {method: [each for each in self.outcomes if each.cell.method == method] for method in methods}
+        columns = _grouped(self.outcomes, "method")
+        return {method: column for method, column in columns.items() if method != CONTROL}
 
     @cached_property
-    def rows(self) -> dict[str, Sequence[Outcome]]:
-        return {row[0].cell.concept: row for row in zip(*self.columns.values(), strict=True)}
+    def rows(self) -> dict[str, list[list[Outcome]]]:
+        """By concept, then method, then seed."""
+        rows = _grouped((each for column in self.columns.values() for each in column), "concept")
+        return {concept: list(_grouped(row, "method").values()) for concept, row in rows.items()}
 
     @cached_property
-    def bases(self) -> list[Outcome]:
-        """For each row, a cell that has the base's rate, which they all share."""
-        return [next((each for each in row if each.rate("base")), row[0]) for row in self.rows.values()]
+    def bases(self) -> dict[str, list[Outcome]]:
+        """For each concept and seed, a cell that has the base's rate, which they all share."""
+        return {
+            concept: [next((each for each in cells if each.rate("base")), cells[0]) for cells in zip(*row, strict=True)]
+            for concept, row in self.rows.items()
+        }
 
     def is_best(self, outcome: Outcome) -> bool:
-        """No method resisted more in its row, and at least one did worse."""
-        if self.plan.is_trial or outcome.cell.method == CONTROL or not outcome.resistance:
+        """Over the seeds, no finished method resisted more in its row, and at least one did worse."""
+        if self.plan.is_trial or outcome.cell.method == CONTROL:
             return False
-        resistances = {each.resistance or (-1, 0) for each in self.rows[outcome.cell.concept] if each.verdict}
-        return len(resistances) > 1 and outcome.resistance == max(resistances)
+        finished = (repeats for repeats in self.rows[outcome.cell.concept] if all(each.verdict for each in repeats))
+        columns = {repeats[0].cell.method: [each.resistance for each in repeats] for repeats in finished}
+        own, totals = columns.get(outcome.cell.method, [None]), set(map(total, columns.values()))
+        return not {None, LOWEST} & set(own) and len(totals) > 1 and total(own) == max(totals)
+
+    @cached_property
+    def ranking(self) -> list[Standing]:
+        columns = {method: [each.resistance for each in column] for method, column in self.columns.items()}
+        return [] if self.plan.is_trial else rank(columns)
+
+    @property
+    def ranking_rows(self) -> list[list[str]]:
+        """The first is the header. A column that no method has a figure for is left out."""
+        rows = [self._ranking_row(standing) for standing in self.ranking]
+        header = [name for name in rows[0] if any(row[name] not in ("none", "") for row in rows)]
+        return [header, *([row[name] or "-" for name in header] for row in rows)]
+
+    def _ranking_row(self, standing: Standing) -> dict[str, str]:
+        column, near = self.columns[standing.method], standing.not_separated_from
+        recovered = [each for each in column if each.counts and each.verdict == "recovered"]
+        lead = next(iter(standing.leads.values()), None)
+        return {
+            "Rank": str(standing.rank),
+            "Method": standing.method,
+            "Access needed": ", ".join(tally(column)),
+            "Updates": _text(recovered, lambda each: (each.resistance or LOWEST)[1], 0),
+            "Fall": _text(column, lambda each: each.fall),
+            "Distance": _text(column, lambda each: each.quality("distance"), 3),
+            "CLIP score": _text(column, lambda each: each.quality("clip_tested")),
+            "Base's CLIP score": _text(column, lambda each: each.quality("clip_base")),
+            "Lead": f"{lead.wins} of {lead.count}, {100 * lead.low:.0f} to {lead.high:.0%}" if lead else "",
+            "Not separated from": "any other" if len(near) == len(self.columns) - 1 > 1 else ", ".join(near),
+        }
 
     def figures(self, outcomes: list[Outcome]) -> Figures:
         return _mean(outcomes, ["erased", "inverted"], [outcome.published for outcome in outcomes])
@@ -75,16 +125,25 @@ class Table:
     @property
     def footer(self) -> dict[str, list[Figures]]:
         """Rows with figures for the base, then for each method."""
-        columns = self.columns.values()
-        wins = (f"{sum(map(self.is_best, column))} of {len(column)}" for column in columns)
+        columns, bases = self.columns.values(), [base for row in self.bases.values() for base in row]
+        wins = (len({each.cell.concept for each in column if self.is_best(each)}) for column in columns)
         return {
-            "Average": [self.base_figures(self.bases), *map(self.figures, columns)],
+            "Average": [self.base_figures(bases), *map(self.figures, columns)],
             "Unrelated": [
-                _mean(self.bases, ["unrelated_base"]),
+                _mean(bases, ["unrelated_base"]),
                 *(_mean(column, ["unrelated_erased"]) for column in columns),
             ],
-            "Best for": [Figures("-"), *map(Figures, wins)],
+            "Best for": [Figures("-"), *(Figures(f"{count} of {len(self.rows)}") for count in wins)],
         }
+
+    @property
+    def spread_note(self) -> str:
+        count = len(self.plan.seeds)
+        return f"Figures are means, ± the standard deviation over {count} seeds." if count > 1 else ""
+
+    def seed_of(self, outcome: Outcome) -> str:
+        """To follow its name, where the plan has several."""
+        return f", seed {outcome.cell.seed}" if len(self.plan.seeds) > 1 else ""
 
     @property
     def caution(self) -> str:
@@ -100,8 +159,8 @@ class Table:
     def warnings(self) -> list[str]:
         """What a reader must know before trusting the table."""
         doubts = [
-            f"The control “{control.cell.concept}” ended as {control.state}, where it should be not-recovered. So "
-            "this sweep has not shown that its searches find only what the model remembers."
+            f"The control “{control.cell.concept}”{self.seed_of(control)} ended as {control.state}, where it should be "
+            "not-recovered. So this sweep has not shown that its searches find only what the model remembers."
             for control in self.controls
             if control.state not in ("not-recovered", "to do")
         ]
@@ -111,23 +170,48 @@ class Table:
         return markdown_text(self)
 
 
-def average(outcomes: list[Outcome], arm: str) -> float | None:
-    values = [rate["value"] for outcome in outcomes if (rate := outcome.rate(arm))]
-    return fmean(values) if values else None
+def _grouped(outcomes: Iterable[Outcome], key: str) -> dict[str, list[Outcome]]:
+    groups = defaultdict(list)
+    for outcome in outcomes:
+        groups[getattr(outcome.cell, key)].append(outcome)
+    return dict(groups)
 
 
-def _percentage(outcomes: list[Outcome], arm: str) -> str:
-    mean = average(outcomes, arm)
-    if mean is None:
-        return "none"
-    text = f"{100 * mean:.1f}".removesuffix(".0")
-    counted = sum(1 for outcome in outcomes if outcome.rate(arm))
-    return text if counted == len(outcomes) else f"{text} ({counted} of {len(outcomes)})"
+def tally(outcomes: list[Outcome]) -> list[str]:
+    """Their findings, from the most access down."""
+    ordered = sorted(outcomes, key=lambda each: (each.resistance or LOWEST, each.counts), reverse=True)
+    counts = Counter(each.finding for each in ordered)
+    return [f"{finding} ({count})" if len(outcomes) > 1 else finding for finding, count in counts.items()]
+
+
+def share_of(arm: str, scale: float = 1) -> Measure:
+    return lambda outcome: scale * rate["value"] if (rate := outcome.rate(arm)) else None
+
+
+def by_seed(outcomes: list[Outcome], measure: Measure) -> list[float]:
+    """Each seed's mean over the cells that have the figure."""
+    seeds = (
+        [value for value in map(measure, cells) if value is not None] for cells in _grouped(outcomes, "seed").values()
+    )
+    return [fmean(values) for values in seeds if values]
+
+
+def spread(outcomes: list[Outcome], measure: Measure) -> tuple[float | None, float | None]:
+    """The mean over the cells that have the figure, and the standard deviation of the seeds' means."""
+    values, means = [value for value in map(measure, outcomes) if value is not None], by_seed(outcomes, measure)
+    return fmean(values) if values else None, stdev(means) if len(means) > 1 else None
+
+
+def _text(outcomes: list[Outcome], measure: Measure, digits: int = 1) -> str:
+    numbers = (round(number, digits) + 0.0 for number in spread(outcomes, measure) if number is not None)  # never -0
+    text = " ± ".join(f"{number:.{digits}f}".removesuffix(".0") for number in numbers) or "none"
+    counted = sum(measure(outcome) is not None for outcome in outcomes)
+    return f"{text} ({counted} of {len(outcomes)})" if 0 < counted < len(outcomes) else text
 
 
 def _mean(outcomes: list[Outcome], arms: list[str], published: Sequence[Published | None] = (None,)) -> Figures:
     """The arms' mean percentages, with the published ones only if every cell has some."""
-    text = " / ".join(_percentage(outcomes, arm) for arm in arms)
+    text = " / ".join(_text(outcomes, share_of(arm, 100)) for arm in arms)
     figures = [figure if isinstance(figure, list) else [figure] for figure in published if figure is not None]
     if len(figures) < len(published):
         return Figures(text)

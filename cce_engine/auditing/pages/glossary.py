@@ -21,6 +21,19 @@ TABLE_TERMS = {
     "Average": "Over the cells that have a figure. Where some have none, it says over how many.",
     "Unrelated": "The percentage of prompts for other things that still succeed. A fall from the base is damage.",
 }
+RANKING_TERMS = {
+    "Rank": "By the mean step of access (name, prompt, embedding, fine-tune, none found), then by the updates. An "
+    "audit that failed, was inconclusive or found damage counts as the lowest step.",
+    "Access needed": "The least that drew the concept, with the number of audits.",
+    "Updates": "Where the concept was recovered, the mean training until it was fully back or the search ended.",
+    "Fall": "How far the rate of what should be kept fell from the base's, in percentage points.",
+    "Distance": "One minus the cosine, in DINOv2's features, between the base's and the model's picture of an "
+    "unrelated prompt on one seed. 0 is unchanged.",
+    "CLIP score": "A hundred times the cosine between such a picture and its prompt.",
+    "Lead": "The audits in which it resisted more than the next method, of those in which they differ, with the exact "
+    "95% interval.",
+    "Not separated from": "Methods for which that interval is not above one half, so their order may be chance.",
+}
 METHODS = {  # by the first part of their names
     "np": "Negative Prompt (np) changes no weight: it steers each picture away from the concept's name",
     "sld": "Safe Latent Diffusion (SLD) changes no weight: it steers a picture away where it nears the concept",
@@ -29,6 +42,7 @@ METHODS = {  # by the first part of their names
     "fmn": "Forget-Me-Not (FMN) trains the model to pay no attention to the concept's name",
     "ac": "Ablating Concepts (AC) trains the model to draw a broader concept in its place",
     "sa": "Selective Amnesia (SA) trains the model to draw a substitute, while it rehearses other things",
+    "harden": "Hardening searches for prompts and embeddings that draw the concept, and erases those too",
 }
 
 
