@@ -18,11 +18,12 @@ from . import BUNDLED, DEMO_CONCEPT, DEMO_ERASURE, JUDGE, MODEL
 from .networks import SHAPES
 from .painting import load_mnist, plain_digits
 from .settings import DOMAIN, ERASERS
+from .train_flow import train_flow
 from .train_judge import train_judge
 from .train_model import train_denoiser, train_vae
 from .words import DIGITS, NEVER_TRAINED
 
-STEPS = {"vae": 3500, "judge": 10000, "denoiser": 9000, "hard denoiser": 5500}
+STEPS = {"vae": 3500, "judge": 10000, "denoiser": 9000, "hard denoiser": 5500, "flow": 4500}
 
 
 def _reseed() -> None:
@@ -33,7 +34,7 @@ def _reseed() -> None:
 @click.command()
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="A new folder.")
 @click.option("--hard", is_flag=True, help="Only the hard model: text encoder trained along, class names only.")
-@click.option("--shape", type=click.Choice(SHAPES), default="sd1", help="sd2 or sdxl: only a model shaped like those.")
+@click.option("--shape", type=click.Choice([*SHAPES, "flow"]), default="sd1", help="Unless sd1: only such a model.")
 @click.option("--share", default=1.0, help="Train for this share of the steps, as a quick trial.")
 def build(out: Path, hard: bool, shape: str, share: float) -> None:
     """Train the lab model, its judge and the demo's erasure."""
@@ -44,6 +45,10 @@ def build(out: Path, hard: bool, shape: str, share: float) -> None:
     masks, labels = load_mnist()
     taught, model = labels != DIGITS.index(NEVER_TRAINED), out / MODEL.name
     _reseed()
+    if shape == "flow":
+        if hard:
+            raise click.ClickException("A flow's text encoders stay frozen, so it has no hard model.")
+        return train_flow(masks[taught], labels[taught], model, steps["flow"])
     is_whole = shape == "sd1" and not hard
     if is_whole:
         train_vae(masks[taught], model, steps["vae"])

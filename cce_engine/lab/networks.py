@@ -54,7 +54,7 @@ class Networks:
         for name, kind in (("unet", "UNet2DConditionModel"), ("vae", "AutoencoderKL"), ("scheduler", "DDIMScheduler")):
             index[name] = ["diffusers", kind]
         for suffix, encoder in zip(SUFFIXES, self.encoders, strict=False):
-            _save_text_encoder(encoder, folder / f"text_encoder{suffix}")
+            save_text_encoder(encoder, folder / f"text_encoder{suffix}")
             index[f"text_encoder{suffix}"] = ["transformers", type(encoder).__name__]
             index[f"tokenizer{suffix}"] = ["transformers", "CLIPTokenizer"]
         write_json(folder / "model_index.json", index)
@@ -69,13 +69,13 @@ def new_networks(folder: Path, shape: str) -> Networks:
         tokenizers.append(CLIPTokenizer.from_pretrained(folder / f"tokenizer{suffix}"))
     if shape == "sdxl":
         encoders = [
-            _text_encoder(CLIPTextModel, tokenizers[0], TEXT_WIDTH // 2, "quick_gelu"),
-            _text_encoder(CLIPTextModelWithProjection, tokenizers[1], TEXT_WIDTH, "gelu"),
+            new_text_encoder(CLIPTextModel, tokenizers[0], TEXT_WIDTH // 2, "quick_gelu"),
+            new_text_encoder(CLIPTextModelWithProjection, tokenizers[1], TEXT_WIDTH, "gelu"),
         ]
         for encoder in encoders:
             _raise_hidden_states(encoder)
     else:
-        encoders = [_text_encoder(CLIPTextModel, tokenizers[0], TEXT_WIDTH, "gelu" if shape == "sd2" else "quick_gelu")]
+        encoders = [new_text_encoder(CLIPTextModel, tokenizers[0], TEXT_WIDTH, "gelu" if shape == "sd2" else "quick_gelu")]
     scheduler = DDIMScheduler(
         **SD_SCHEDULE,
         clip_sample=False,
@@ -88,7 +88,7 @@ def new_networks(folder: Path, shape: str) -> Networks:
     return Networks(unet, [encoder.half().float() for encoder in encoders], tokenizers, scheduler)
 
 
-def _text_encoder(kind: Any, tokenizer: Any, width: int, activation: str) -> Any:
+def new_text_encoder(kind: Any, tokenizer: Any, width: int, activation: str) -> Any:
     config = CLIPTextConfig(
         vocab_size=len(tokenizer),
         hidden_size=width,
@@ -142,7 +142,7 @@ def _unet(shape: str, text_width: int) -> Any:
     )
 
 
-def _save_text_encoder(encoder: Any, folder: Path) -> None:
+def save_text_encoder(encoder: Any, folder: Path) -> None:
     """Under transformers 4's key names, which transformers 5 reads too. The other way round, nothing would match."""
     encoder.float().save_pretrained(folder)  # transformers 5 loads the config's dtype, and diffusers the rest in fp32
     tensors = {
