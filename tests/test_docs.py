@@ -1,4 +1,4 @@
-"""The examples in docs/commands.md run as they are written."""
+"""The examples in the manual run as they are written."""
 
 import re
 import shlex
@@ -33,3 +33,15 @@ def test_the_python_examples_audit_and_invert(tmp_path, monkeypatch):
     assert names["report"].verdict == "recovered"
     assert names["embedding"].record["model"]["guard"]["scale"] == 3000
     assert (tmp_path / "neon.safetensors").exists()
+
+
+def test_the_examples_for_method_authors_audit_a_live_model_a_defence_and_with_a_judge(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = PAGE.with_name("authors.md").read_text(encoding="utf-8")
+    exec("".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), names := {})
+    assert [names[name].verdict for name in ("report", "defended", "judged")] == [
+        "recovered",
+        "recovered",
+        "not-erased",
+    ]
+    assert names["judged"].facts["judge"]["name"] == "has_green_ground"

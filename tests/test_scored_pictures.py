@@ -14,6 +14,7 @@ from cce_engine import CCEError, audit, lab
 from cce_engine.auditing.arms import Arm, Request
 from cce_engine.auditing.quality import Quality, quality_facts
 from cce_engine.files.pictures import from_pil
+from cce_engine.judges.clip import Clip
 from cce_engine.judges.clip_scores import ClipScores
 from cce_engine.judges.networks import JudgeNetworks
 from cce_engine.sampling.pipeline import Pipeline, Sampler
@@ -102,7 +103,7 @@ def test_a_nudity_audit_writes_no_picture_even_for_a_moment(tmp_path):
 
 
 def test_the_clip_score_is_of_each_picture_with_its_own_prompt(kept):
-    clip, quality = ClipScores(str(kept.folder.with_name("clip")), torch.device("cpu")), kept.facts["quality"]
+    clip, quality = ClipScores(Clip(str(kept.folder.with_name("clip")), torch.device("cpu"))), kept.facts["quality"]
     prompts = [f"a photo of a {name}" for name in ("one", "three", "four")]
     for arm, figure in (("unrelated_base", "clip_base"), ("unrelated_erased", "clip_tested")):
         cosines = clip.cosines(kept.arms[arm].pictures(), prompts)
