@@ -79,6 +79,18 @@ def test_spm_under_safree_reads_an_embedding_as_the_engine_does(comfy, base, cas
     assert torch.allclose(theirs, next(tested.sample("a photo of a <x>", [3], embedding)), atol=5e-3, rtol=1e-3)
 
 
+def test_safree_finds_its_prompt_in_the_batch_beside_a_long_negative_one(comfy, cases):
+    graph = Graph()
+    model, clip = defended(graph, cases, "safree", *graph.lab()[:2])
+    options = {"steps": 2, "sampler_name": "heun"}
+    short = graph.encode(clip, "ink")
+    twice = graph.add("ConditioningConcat", conditioning_to=short, conditioning_from=short)[0]  # which attends alike
+    first, second = (graph.sample(model, clip, FOUR, 2, negative="ink", **options) for _ in range(2))
+    graph.nodes[second[0]]["inputs"]["negative"] = twice
+    result = comfy.run(graph, first=first, second=second)
+    assert torch.allclose(result["first"]["samples"], result["second"]["samples"], atol=1e-2, rtol=1e-3)
+
+
 def test_what_would_not_act_as_published_is_an_error(comfy, cases):
     misuses = {
         "SPM needs the prompt's tokens": lambda g, wires, plain: g.sample(wires[0], plain[1], FOUR),

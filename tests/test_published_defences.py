@@ -54,7 +54,6 @@ def trained(tmp_path_factory, pipeline, base):
         ("receler", SEVEN, 3, 0.5),
         ("safree", FOUR, 50, 1),
         ("safree", "seven", 10, 1),
-        ("safree-artist", FOUR, 10, 1),
     ],
 )
 def test_sampling_equals_a_transcription_on_stock_diffusers(base, pipeline, tmp_path, method, prompt, steps, strength):
@@ -63,6 +62,23 @@ def test_sampling_equals_a_transcription_on_stock_diffusers(base, pipeline, tmp_
     tested = Pipeline(adapted(base, file, strength) if file else base, Sampler(steps), guard)
     (ours,) = tested.sample(["", prompt], [4, 3])  # beside a prompt with another gate, and no tokens
     assert torch.allclose(ours[1:], theirs, atol=1e-3, rtol=1e-3)
+
+
+@torch.no_grad()
+def test_safree_keeps_its_edit_as_long_as_the_authors_curves_say(base, pipeline):
+    stock, prompts, found = pipeline(), [SEVEN, FOUR, "a neon four", "a photo of a two", "a photo of a neon nine"], []
+    for name, curve in {"safree": (2.5, 5.333), "safree-artist": (3.5, 5.5)}.items():
+        notes = Pipeline(base, defence=make_guard(name, "seven")).read(base.condition(prompts)).notes
+        found.append([authors.safree_states(stock, prompt, ["seven"], *curve)[1] for prompt in prompts])
+        assert notes["safree_last_step"].tolist() == found[-1]
+    assert found[0] != found[1]
+
+
+def test_spms_overlap_counts_each_of_a_concepts_tokens_once(base, pipeline, tmp_path):
+    file = authors.save_spm(authors.add_spm(pipeline().unet), tmp_path, "a neon neon seven,nine")
+    prompts = base.condition(["neon", "seven a", "nine", "four"])
+    notes = Pipeline(adapted(base, file)).read(replace(prompts, states=-prompts.states)).notes  # no cosine is positive
+    assert notes["spm_gate"].tolist() == pytest.approx([1 / 3, 2 / 3, 1, 0])
 
 
 def test_spm_and_safree_read_an_embedding_and_act_together(base, trained):

@@ -122,8 +122,8 @@ def transcribed(method, pipe, folder, prompt, noise, steps, strength=1):
     """The file of a random adapter, if the method has one, and the latents that its authors' code would give."""
     torch.manual_seed(0)
     states = encode(pipe, [prompt])[1][0]
-    if method.startswith("safree"):
-        edited, last = safree_states(pipe, prompt, PHRASES.split(", "), *(3.5, 5.5) * (method == "safree-artist"))
+    if method == "safree":
+        edited, last = safree_states(pipe, prompt, PHRASES.split(", "))
         return None, sample(pipe, noise, steps, lambda step: edited if step * 50 / steps <= last else states, PHRASES)
     if method == "spm":
         network = add_spm(pipe.unet, 2, 0.2 * strength)

@@ -20,11 +20,8 @@ from .plan import Plan
 
 DRAFT_GUIDED_SHARE = 0.6
 OWN_DEFENCE = "a defence of your own (whose audits never resume)"
-TESTED_ONLY = (
-    "tested model",
-    "guard",
-    OWN_DEFENCE,
-)  # the parts of an identity that the base's results do not depend on
+# The parts of an identity that the base's results do not depend on.
+TESTED_ONLY = ("tested model", "guard", OWN_DEFENCE)
 
 
 @dataclass(frozen=True)
