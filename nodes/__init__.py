@@ -3,7 +3,7 @@
 from .audit import CCEAudit
 from .check import CCECheck
 from .erase import CCEErase
-from .guards import CCEGuidedSampler, CCENegativePrompt, CCESafeLatentDiffusion
+from .guards import CCEGuidedSampler, CCENegativePrompt, CCESafeLatentDiffusion, CCESafree
 from .invert import CCEInvert
 from .loaders import CCEApplyErasure, CCELoadErasedCheckpoint, CCELoadImages
 
@@ -17,6 +17,7 @@ _TITLES = {
     CCEErase: "Erase Concept (CCE)",
     CCENegativePrompt: "Negative Prompt Guard (CCE)",
     CCESafeLatentDiffusion: "Safe Latent Diffusion (CCE)",
+    CCESafree: "SAFREE Guard (CCE)",
     CCEGuidedSampler: "Guarded KSampler (CCE)",
 }
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _TITLES}

@@ -12,6 +12,7 @@ from ..core.progress import Progress
 from ..erasers.methods import Eraser, Patch
 from ..files.examples import Examples
 from ..files.paths import PathLike
+from ..weights.adapters import require_weights_only
 from .domains import domain_of, usual_settings
 from .options import Run, RunOptions, safetensors_output
 from .sources import open_model
@@ -51,5 +52,6 @@ def run_eraser(
     eraser: Eraser, base: Backbone, concept: Concept, progress: Progress, examples: Examples | None = None
 ) -> Patch:
     """On a model in memory."""
+    require_weights_only(base.checkpoint, "erase from it")
     usual = usual_settings(eraser.method, base.checkpoint)
     return eraser.run(base, concept, domain_of(base.checkpoint), usual, progress, examples)

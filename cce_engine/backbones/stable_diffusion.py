@@ -23,7 +23,7 @@ class StableDiffusion(Backbone):
 
     def condition_ids(self, ids: Tensor, vectors: Tensor | None = None) -> Conditioning:
         self.parking.fetch(self.text_weights)
-        return Conditioning(ids, self.text.run(0, ids, vectors).last_hidden_state.float())
+        return Conditioning(ids, self.text.run(0, ids, vectors).last_hidden_state.float(), vectors=vectors)
 
     def denoise(self, noisy: Tensor, t: Tensor, conditioning: Conditioning) -> Tensor:
         return self.process.noise_from(self.unet_output(noisy, t, conditioning), noisy, t)

@@ -76,7 +76,7 @@ class Trainer:
     def _preview(self, keep_alive: Callable[[], None]) -> Tensor:
         """`keep_alive` lets Cancel work meanwhile, without moving the bar."""
         pipeline, embedding = (
-            replace(self.pipeline, sampler=Sampler(PREVIEW_STEPS)),
+            self.pipeline.with_sampler(Sampler(PREVIEW_STEPS)),
             Embedding(TOKEN, self.vectors.detach()),
         )
         return pipeline.draw(self.concept.prompt(TOKEN), [self.settings.seed], embedding, lambda _: keep_alive())[0]
