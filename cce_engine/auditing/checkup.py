@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from ..probes.embedding.trainer import Trainer
 from ..runtime.environment import environment, peak_memory
 from ..sampling.datasets import encode_examples
 from ..sampling.pipeline import Pipeline, Sampler
+from ..weights.adapters import with_adapter
 from .forecast import expected_passes
 from .setup import Setup
 
@@ -104,6 +105,7 @@ def _trial(setup: Setup, classifier: Classifier, progress: Progress) -> Iterator
 @torch.no_grad()
 def _comparisons(backbone: Backbone, progress: Progress) -> Iterator[tuple[str, str]]:
     progress(Update("Comparing with diffusers", 0, len(TOLERANCES)))
+    backbone = replace(backbone, checkpoint=with_adapter(backbone.checkpoint, None))  # diffusers has no such layers
     reference, small, prompt = Reference(backbone.checkpoint), at_small_size(backbone), TEMPLATE.format(WORD)
     noisy, conditioning = small.starting_noise([0]), small.condition([prompt])
     t = torch.tensor([COMPARED_AT], device=small.device)

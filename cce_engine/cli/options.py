@@ -57,7 +57,7 @@ device = click.option("--device", default="auto", show_default=True, help="cuda,
 overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier result.")
 keep_pictures = click.option("--keep-pictures", is_flag=True, help="Keep the scored pictures, unless of nudity.")
 guard = together(
-    choice("--guard", GUARDS, "Sample under Negative Prompt or Safe Latent Diffusion.", default=None),
+    choice("--guard", GUARDS, "Sample under Negative Prompt, Safe Latent Diffusion or SAFREE.", default=None),
     click.option("--guard-concept", metavar="TEXT", help="What the guard keeps out. Default: the concept."),
     *(click.option(f"--sld-{name.replace('_', '-')}", type=float, help=text) for name, text in SLD_VALUES.items()),
 )

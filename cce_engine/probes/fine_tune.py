@@ -24,6 +24,7 @@ from ..core.rates import Rate
 from ..runtime.devices import room_on
 from ..runtime.optimizer import Optimizer
 from ..sampling.pipeline import Pipeline
+from ..weights.adapters import adapter_of
 from .embedding.batches import Batch, Batches
 from .embedding.objectives import Objective
 from .embedding.recipes import TUNED
@@ -110,7 +111,7 @@ class Tuner:
 
     def _run(self) -> bool:
         """Whether the concept came back."""
-        optimizer = Optimizer(self._weights, self._copy.training_batcher(), self._copy.dtype, weight_decay=0)
+        optimizer = Optimizer(self._weights, self.pipeline.adapted.training_batcher(), self._copy.dtype, weight_decay=0)
         for learning_rate in LEARNING_RATES:
             try:
                 self._train_stage(optimizer, learning_rate * (LOW_RANK_GAIN if self.is_low_rank else 1))
@@ -163,7 +164,7 @@ class Tuner:
             weight.detach().copy_(values)
 
     def _loss(self, batch: Batch, part: slice) -> Tensor:
-        return Objective(Pipeline(self._copy)).loss(batch[part], self._copy.condition_ids(batch.named_ids[part]))
+        return Objective(self.pipeline).loss(batch[part], self.pipeline.adapted.condition_ids(batch.named_ids[part]))
 
     @torch.no_grad()
     def _fixed_loss(self) -> float:
@@ -172,8 +173,9 @@ class Tuner:
 
 
 def may_differ(base: Backbone, tested: Backbone) -> bool:
-    """A hook leaves no trace in a fingerprint."""
-    return base.fingerprint != tested.fingerprint or base.checkpoint.live != tested.checkpoint.live
+    """Neither a hook nor an adapter leaves a trace in a fingerprint."""
+    before, after = ((each.fingerprint, each.checkpoint.live, adapter_of(each.checkpoint)) for each in (base, tested))
+    return before != after
 
 
 def is_back(rate: Rate, floor: float) -> bool:
