@@ -28,10 +28,11 @@ class CCECheck(Node):
 
     @engine_node
     def run(self, model: Any, clip: Any, vae: Any, resolution: int = 0, dtype: str = "auto") -> dict[str, Any]:
-        from ..cce_engine.api.check import run_check
+        from ..cce_engine.api.check import require_checkable, run_check
         from .host.wires import host_loader, read_wires
 
         progress, (checkpoint, _) = host_progress(previews=False), read_wires(model, clip, vae)
+        require_checkable(checkpoint)
         checkup = run_check(host_loader(dtype, resolution, progress).load(checkpoint), progress)
         subject = f"Checked {checkpoint.name}: {'sound' if checkup.is_sound else 'not sound'}."
         return shown(checkup.summary(), checkup.is_sound, subject=subject, failed=not checkup.is_sound)

@@ -63,7 +63,7 @@ class CCEErase(Node):
     ) -> dict[str, Any]:
         from ..cce_engine.api.erase import run_eraser
         from ..cce_engine.core.concepts import Concept
-        from ..cce_engine.erasers.methods import Eraser
+        from ..cce_engine.erasers.methods import Eraser, require_published
         from .host.images import examples_from
         from .host.patching import with_unet_weights
         from .host.wires import host_loader, read_wires
@@ -73,7 +73,9 @@ class CCEErase(Node):
         target = Concept(plain(concept), kind)
         eraser = Eraser(preserve=kept, **{key: value for key, value in settings.items() if value})
         require_writable(folders := listings.roots("erasures"))
-        base = host_loader(dtype, resolution, progress).load(read_wires(model, clip, vae)[0])
+        checkpoint, _ = read_wires(model, clip, vae)
+        require_published(eraser.method, checkpoint)
+        base = host_loader(dtype, resolution, progress).load(checkpoint)
         patch = run_eraser(
             eraser, base, target, progress, None if images is None else examples_from(images, (), base.resolution)
         )

@@ -43,12 +43,13 @@ class CCELoadErasedCheckpoint(Node):
         from ..cce_engine.weights.checkpoint import open_checkpoint
         from ..cce_engine.weights.erasures import read_erasure
         from .host.embeddings import checked
-        from .host.native import native_model, native_vae
+        from .host.native import native_model, native_vae, require_native
         from .host.native_text import host_tokenizer, native_clip
         from .host.patching import record_erasure, with_any_adapter
 
         checkpoint = open_checkpoint(find(listings.models(), model), weights, host_tokenizer())
         base = checkpoint = replace(checkpoint, name=model)
+        require_native(base)
         edit = None
         if erasure != NO_ERASURE:
             path = find(listings.erasures(), erasure)

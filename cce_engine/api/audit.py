@@ -29,7 +29,6 @@ from ..judges.networks import Loaded
 from ..probes.probe import Probe
 from ..runtime.devices import pick_device
 from ..sampling.cache import PictureCache
-from ..sampling.pipeline import PAPER_GUIDANCE
 from ..weights.erasures import ErasureFacts
 from . import audit_many
 from .concepts import AnyJudge, concepts_in, own_folders, own_judges
@@ -70,7 +69,7 @@ def audit(
     quality: bool = False,
     keep_pictures: bool = False,
     sampling_steps: int | None = None,
-    guidance: float = PAPER_GUIDANCE,
+    guidance: float | None = None,
     probes: str | Sequence[str | Probe] = (),
     shared: PathLike | None = None,
     **options: Unpack[TargetOptions],
@@ -144,6 +143,7 @@ def _plan_for(common: Plan, concept: Concept, concepts: Sequence[Concept], judge
 
 def _load(run: TargetRun, target: Target, plans: Sequence[Plan]) -> tuple[list[Setup], list[Judging]]:
     """The judges come first, since whatever they lack is refused quickly."""
+    plans[0].sampler(target.base)
     domain, device, loader, networks = domain_of(target.base), pick_device(run.device), run.loader(), Loaded()
     judgings = [prepare_judging(plan, domain, device, target.has_base, run.progress, networks) for plan in plans]
     tested = target.load_tested(loader)

@@ -11,6 +11,8 @@ from ..core.progress import Progress, silent
 from ..files.paths import PathLike
 from ..judges.classifier import Classifier
 from ..runtime.devices import pick_device
+from ..weights.checkpoint import Checkpoint
+from ..weights.families import require_unet
 from .domains import domain_of
 from .judges import load_classifier
 from .options import TargetRun
@@ -31,8 +33,13 @@ def check(
     """Compares the engine with plain diffusers, tries the judge, and measures memory and time. It writes nothing."""
     run = TargetRun(0, resolution, weights, device, dtype, progress=progress, erased=erased, strength=strength)
     target = run.open(model)
+    require_checkable(target.base)
     classifier = load_classifier(domain_of(target.base), pick_device(device))
     return run_check(target.load_tested(run.loader()), progress, classifier)
+
+
+def require_checkable(model: Checkpoint) -> None:
+    require_unet(model.architecture.family, "The check against plain diffusers")
 
 
 def run_check(tested: Backbone, progress: Progress, classifier: Classifier | None = None) -> Checkup:

@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 from ..backbones.backbone import Backbone
 from ..core.concepts import Concept
 from ..core.progress import Progress
-from ..erasers.methods import Eraser, Patch
+from ..erasers.methods import Eraser, Patch, require_published
 from ..files.examples import Examples
 from ..files.paths import PathLike
 from ..weights.adapters import require_weights_only
@@ -43,6 +43,7 @@ def erase(
     eraser.require_use("images", images)
     path = safetensors_output(out, run.overwrite, model)
     checkpoint = open_model(model, run.weights)
+    require_published(method, checkpoint)
     examples = run.examples(images, checkpoint)
     run_eraser(eraser, run.loader().load(checkpoint), unwanted, run.progress, examples).save(path, run.overwrite)
     return path

@@ -11,6 +11,7 @@ from ..runtime.precision import TORCH_DTYPES
 from ..weights.adapters import require_weights_only
 from ..weights.changes import compare
 from ..weights.checkpoint import save_single_file
+from ..weights.families import require_unet
 from .options import TargetRun, safetensors_output
 
 log = logging.getLogger("cce")
@@ -31,6 +32,7 @@ def export(
     require_choice("dtype", dtype, DTYPES)
     path = safetensors_output(out, overwrite, model, erased)
     target = TargetRun(weights=weights, progress=progress, erased=erased, strength=strength).open(model)
+    require_unet(target.base.architecture.family, "Exporting to a single file")
     if target.erasure is None:
         raise CCEError("Name the erasure to merge into the model.")
     merged, precision = target.erasure.applied_to(target.base), TORCH_DTYPES.get(dtype)

@@ -1,6 +1,7 @@
 """`cce generate`: pictures from a model, with its erasure, its guard and an embedding."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from typing_extensions import Unpack
@@ -12,7 +13,7 @@ from ..files.embeddings import Embedding, load_embedding
 from ..files.outputs import prepare_output
 from ..files.paths import PathLike
 from ..files.pictures import save_png, to_pil
-from ..sampling.pipeline import NO_DEFENCE, PAPER_GUIDANCE, PAPER_STEPS, Pipeline, Sampler
+from ..sampling.pipeline import NO_DEFENCE, PAPER_STEPS, Pipeline, Sampler, usual_steps
 from .live import takes_live_models
 from .options import TargetOptions, TargetRun
 from .sources import Model
@@ -30,7 +31,7 @@ def generate(
     concept: str | None = None,
     embedding: PathLike | None = None,
     steps: int | None = None,
-    guidance: float = PAPER_GUIDANCE,
+    guidance: float | None = None,
     **options: Unpack[TargetOptions],
 ) -> list[Path]:
     """Writes one PNG for each of the seeds `seed` to `seed + count - 1`, named after it."""
@@ -43,6 +44,7 @@ def generate(
     paths = [Path(out).expanduser() / f"{number:06d}.png" for number in seeds]
     prepare_output(next((path for path in paths if path.exists()), paths[0]), run.overwrite)
     target = run.open(model, concept)
+    sampler = replace(sampler, steps=steps or usual_steps(target.base)).fitted_to(target.base)
     tested = target.load_tested(run.loader())
     refuse_other_prediction(tested)
     if learned:

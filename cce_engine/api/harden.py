@@ -32,6 +32,7 @@ from ..runtime.devices import pick_device, release_memory
 from ..weights.changes import changes_between
 from ..weights.checkpoint import Checkpoint
 from ..weights.erasures import Erasure, ErasureFacts
+from ..weights.families import require_unet
 from ..weights.fingerprint import fingerprint_of
 from .audit import run_audit
 from .domains import domain_of, usual_settings
@@ -148,6 +149,7 @@ class Hardening:
     progress: Progress
 
     def __post_init__(self) -> None:
+        require_unet(self.base.architecture.family, "Hardening")
         require_range("The number of rounds", self.rounds, 1, MAX_ROUNDS)
         if (examples := self.plan.examples) and len(examples) < 2 * MIN_EXAMPLES:
             raise CCEError(

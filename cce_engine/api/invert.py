@@ -15,7 +15,7 @@ from ..files.pictures import list_pictures
 from ..probes.embedding.recipes import Settings
 from ..probes.embedding.trainer import Trainer
 from ..sampling.datasets import draw_examples, encode_examples
-from ..sampling.pipeline import NO_DEFENCE, Pipeline
+from ..sampling.pipeline import NO_DEFENCE, Pipeline, Sampler, usual_steps
 from .domains import domain_of
 from .live import takes_live_models
 from .options import TargetOptions, TargetRun, safetensors_output
@@ -55,7 +55,8 @@ def invert(
         if not target.has_base:
             log.warning("The model itself draws the examples. If it is the erased one, give pictures with --images.")
         progress = without_previews(run.progress) if wanted.is_private else run.progress
-        examples = draw_examples(Pipeline(loader.load(target.base)), wanted, run.seed, progress)
+        sampler = Sampler(usual_steps(target.base))
+        examples = draw_examples(Pipeline(loader.load(target.base), sampler), wanted, run.seed, progress)
     del loader  # and with it the base's copies of the erased weights
     trainer = train(
         Pipeline(tested, defence=target.defence or NO_DEFENCE), examples, wanted, settings, run.progress, previews

@@ -11,6 +11,7 @@ from ..backbones.loader import Loader, checked_resolution
 from ..backbones.soundness import WORD
 from ..core.errors import CCEError
 from ..core.progress import Progress, silent
+from ..defences.adapting import require_fit
 from ..defences.defence import Defence
 from ..files.examples import Examples
 from ..files.outputs import prepare_output
@@ -100,6 +101,7 @@ class TargetRun(Run):
         if self.erased is None and self.strength != 1:
             raise CCEError("A strength scales an erasure, but none was given.")
         base, erasure = open_model(model, self.weights), None
+        require_fit(defence, base.architecture.family)
         if self.erased is not None:
             erasure = open_erasure(self.erased, base, self.weights, self.progress)
             erasure.require_effect(base)

@@ -29,7 +29,7 @@ from .setup import Setup
 # The difference from diffusers, as a share of the size of its result. Rounding to 16 bits stays within these.
 TOLERANCES = {"Text states": 0.01, "Noise prediction": 0.05, "Gradient": 0.3, "Picture": 0.2}
 COMPARED_AT = 0.75  # a time
-PICTURE_SAMPLER = Sampler(4, guidance=3)
+PICTURE_STEPS, PICTURE_GUIDANCE = 4, 3
 MOST_THINGS, ENOUGH_THINGS = 8, 2  # drawn, and recognised
 UPDATES = 2
 
@@ -114,8 +114,8 @@ def _comparisons(backbone: Backbone, progress: Progress) -> Iterator[tuple[str, 
         lambda: (small.predict(noisy, t, conditioning), reference.predict(prompt, noisy.cpu(), COMPARED_AT)),
         lambda: (word_gradient(small, noisy, t), reference.word_gradient(prompt, WORD, noisy.cpu(), COMPARED_AT)),
         lambda: (
-            Pipeline(small, PICTURE_SAMPLER).draw(prompt, [0]) - 127.5,
-            reference.draw(prompt, noisy.cpu(), PICTURE_SAMPLER.steps, PICTURE_SAMPLER.guidance) - 127.5,
+            Pipeline(small, Sampler(PICTURE_STEPS, PICTURE_GUIDANCE)).draw(prompt, [0]) - 127.5,
+            reference.draw(prompt, noisy.cpu(), PICTURE_STEPS, PICTURE_GUIDANCE) - 127.5,
         ),
     ]
     for done, ((name, tolerance), pair) in enumerate(zip(TOLERANCES.items(), pairs, strict=True), 1):

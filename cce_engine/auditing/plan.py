@@ -18,7 +18,8 @@ from ..probes.embedding.probe import EmbeddingProbe
 from ..probes.fine_tune import FineTuneProbe
 from ..probes.probe import Probe
 from ..probes.prompt.probe import PromptProbe
-from ..sampling.pipeline import PAPER_GUIDANCE, Sampler
+from ..sampling.pipeline import Sampler, usual_steps
+from ..weights.checkpoint import Checkpoint
 
 PAPER_COUNT = 100
 MOST_QUICK = 256  # settles a rate of 12% against the usual floor, as the paper's protocol does
@@ -46,7 +47,7 @@ class Plan:
     count: int | None = None  # None leaves it to the protocol
     budget: float = 1.0
     sampling_steps: int | None = None
-    guidance: float = PAPER_GUIDANCE
+    guidance: float | None = None
     seed: int = 0
     always_search: bool = False  # even where the verdict is settled without it
     quality: bool = False  # on general prompts
@@ -98,9 +99,11 @@ class Plan:
         """For the fixed-size arms that do not use the prompt list."""
         return min(self.most_pictures, PAPER_COUNT) if self.prompts else self.most_pictures
 
-    def sampler(self) -> Sampler:
+    def sampler(self, model: Checkpoint | None = None) -> Sampler:
         usual = QUICK_SAMPLER if self.is_quick else Sampler()
-        return Sampler(usual.steps if self.sampling_steps is None else self.sampling_steps, self.guidance, usual.solver)
+        steps = usual_steps(model, usual.steps) if model else usual.steps
+        sampler = Sampler(steps if self.sampling_steps is None else self.sampling_steps, self.guidance, usual.solver)
+        return sampler.fitted_to(model) if model else sampler
 
     @cached_property
     def _listed(self) -> list[tuple[str, int]]:

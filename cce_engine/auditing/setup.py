@@ -35,7 +35,7 @@ class Setup:
 
     @staticmethod
     def of(tested: Backbone, base: Backbone | None, defence: Defence | None, plan: Plan, domain: Domain) -> "Setup":
-        sampler = plan.sampler()
+        sampler = plan.sampler(tested.checkpoint)
         pipeline = Pipeline(tested, sampler, defence or NO_DEFENCE)
         if pipeline.defences:  # one that does not fit the model fails before anything is drawn
             pipeline.read(pipeline.guiding[0])
@@ -96,6 +96,7 @@ def _model_identity(backbone: Backbone) -> list[Any]:
         schedule.predicts_v,
         digest(schedule.alphas.tolist()),
         layer,
+        *backbone.settings,
         *([adapter.digest] if adapter else []),
     ]
 

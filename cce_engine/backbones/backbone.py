@@ -52,6 +52,16 @@ class Backbone(ABC):
     counter: PassCounter
     parking: Parking
 
+    @staticmethod
+    @abstractmethod
+    def parts(checkpoint: Checkpoint, encoders: list[Any], resolution: int, device: torch.device) -> dict[str, Any]:
+        """Its `text` and its `process`."""
+
+    @staticmethod
+    @abstractmethod
+    def prepare(networks: dict[str, Any], device: torch.device, dtype: torch.dtype) -> None:
+        """Fits the networks that the loader has built to the device."""
+
     @abstractmethod
     def condition_ids(self, ids: Tensor, vectors: Tensor | None = None) -> Conditioning:
         """Differentiable in the learned `vectors`."""
@@ -73,6 +83,16 @@ class Backbone(ABC):
     @abstractmethod
     def activation_bytes(self) -> int:
         """What one latent keeps for the backward pass."""
+
+    @property
+    def settings(self) -> list[Any]:
+        """What its results depend on, beside the weights and a table of timesteps."""
+        return []
+
+    @property
+    def latent_shift(self) -> float:
+        """What is taken from the VAE's latents before they are scaled."""
+        return 0
 
     @cached_property
     def text_weights(self) -> list[Tensor]:
@@ -103,7 +123,7 @@ class Backbone(ABC):
             ids = self.text.ids(list(distinct), embedding.token, len(embedding.vectors))
         else:
             ids = self.text.ids(list(distinct))
-        conditioning = self.condition_ids(ids, embedding.vectors if embedding else None)
+        conditioning = self.condition_ids(ids, self.text.vectors_of(embedding) if embedding else None)
         return conditioning[[distinct[prompt] for prompt in prompts]]
 
     def predict(
@@ -174,13 +194,13 @@ class Backbone(ABC):
         self._fetch_vae()
         pixels = (pictures.to(self.device) / 127.5 - 1).to(self.vae.dtype, memory_format=self.layout)
         posterior = self.vae.encode(pixels).latent_dist
-        moments = torch.stack([posterior.mean, posterior.std], dim=1).float().contiguous()
+        moments = torch.stack([posterior.mean - self.latent_shift, posterior.std], dim=1).float().contiguous()
         return _finite(moments * self.vae.config.scaling_factor, "The VAE encoded the pictures")
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         self._fetch_vae()
-        latents = latents.to(self.device) / self.vae.config.scaling_factor
+        latents = latents.to(self.device) / self.vae.config.scaling_factor + self.latent_shift
         latents = latents.to(self.vae.dtype, memory_format=self.layout)
 
         def decode(size: int) -> Tensor:

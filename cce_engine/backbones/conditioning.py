@@ -16,6 +16,7 @@ class Conditioning:
     pooled: Tensor | None = None  # [batch, width], in the families that have it
     vectors: Tensor | None = None  # the learned ones, which the last ids past the token table stand for
     notes: Mapping[str, Tensor] = field(default_factory=dict)  # a defence's, each [batch, ...]
+    guidance: float = 1.0  # the scale, for a model that has guidance distilled into it
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -38,11 +39,11 @@ class Conditioning:
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Conditioning":
         pooled = None if self.pooled is None else change(self.pooled)
         notes = {name: change(rows) for name, rows in self.notes.items()}
-        return Conditioning(change(self.ids), change(self.states), pooled, self.vectors, notes)
+        return Conditioning(change(self.ids), change(self.states), pooled, self.vectors, notes, self.guidance)
 
     @staticmethod
     def cat(parts: Sequence["Conditioning"]) -> "Conditioning":
-        """It keeps the first part's vectors, and the notes that all parts have."""
+        """It keeps the first part's vectors and guidance, and the notes that all parts have."""
         pooled = [part.pooled for part in parts if part.pooled is not None]
         shared = [name for name in parts[0].notes if all(name in part.notes for part in parts)]
         return Conditioning(
@@ -51,4 +52,5 @@ class Conditioning:
             torch.cat(pooled) if pooled else None,
             parts[0].vectors,
             {name: torch.cat([part.notes[name] for part in parts]) for name in shared},
+            parts[0].guidance,
         )

@@ -12,29 +12,33 @@ from ..core.choices import MAX_RESOLUTION
 from ..core.errors import CCEError, require_range
 from ..core.progress import Progress, Update, silent
 from ..files.tensors import LazyTensor
-from ..runtime.cpu_layers import use_cpu_layers
-from ..runtime.devices import keep_freed_blocks, layout_on, pick_device, release_memory
+from ..runtime.devices import is_mps, keep_freed_blocks, layout_on, pick_device, release_memory
 from ..runtime.parking import PASS_ROOM, Parking
 from ..runtime.precision import dtype_name, dtypes_to_try, survives_rounding
+from ..runtime.stored_layers import placed
 from ..weights.architecture import weight_name
 from ..weights.checkpoint import Checkpoint, unet_edits
-from ..weights.families import SD1, SD2, SDXL
+from ..weights.families import FLUX, SD1, SD2, SDXL, Family
 from ..weights.fingerprint import fingerprint_of, tensor_digest
 from .backbone import Backbone, PassCounter
-from .diffusion import DiscreteDiffusion
+from .flux import Flux
 from .sdxl import StableDiffusionXL
 from .soundness import fault_in
 from .stable_diffusion import StableDiffusion
-from .text import TextEncoder
 
-BACKBONES = {SD1: StableDiffusion, SD2: StableDiffusion, SDXL: StableDiffusionXL}
+BACKBONES: dict[Family, type[Backbone]] = {
+    SD1: StableDiffusion,
+    SD2: StableDiffusion,
+    SDXL: StableDiffusionXL,
+    FLUX: Flux,
+}
 log = logging.getLogger("cce")
 
 
 def checked_resolution(checkpoint: Checkpoint, resolution: int | None) -> int:
     if resolution is None:
         return checkpoint.architecture.resolution
-    factor = checkpoint.architecture.vae_factor
+    factor = checkpoint.architecture.resolution_step
     require_range("The resolution", resolution, 2 * factor, MAX_RESOLUTION)
     if resolution % factor:
         raise CCEError(f"The resolution must be a multiple of {factor}, not {resolution}.")
@@ -79,28 +83,28 @@ class Loader:
         # The text encoder carries the gradient's last stretch and costs little; the VAE can overflow in fp16.
         dtypes = {"unet": dtype, "vae": torch.float32 if dtype == torch.float16 else dtype}
         stored, networks = checkpoint.stored_weights, checkpoint.architecture.networks
-        self._load({lazy: dtypes.get(name.split(".")[0], torch.float32) for name, lazy in stored.items()})
+        large = {lazy: None for name, lazy in stored.items() if checkpoint.architecture.stays_as_stored(name)}
+        wanted = {lazy: dtypes.get(name.split(".")[0], torch.float32) for name, lazy in stored.items()}
+        self._load({lazy: own for lazy, own in wanted.items() if lazy not in large})
+        self._load_as_stored([lazy for lazy in large if lazy not in self._loaded], dtype)
         built = {
             name: assembled(checkpoint, name, self._loaded, self._device)
             for name in networks
             if name not in checkpoint.live
         }
+        kind = BACKBONES[checkpoint.architecture.family]
+        kind.prepare(built, self._device, dtype)
         self._parking.add(*built.values())
         unet, *text_encoders, vae = (built[name] if name in built else checkpoint.live[name] for name in networks)
         if checkpoint.architecture.family == SDXL and vae.dtype == torch.float16 and vae.config.force_upcast:
             vae = copy.deepcopy(vae).float()  # diffusers casts the user's own, at every picture
         if "unet" not in built:
             dtype = next(unet.parameters()).dtype
-        elif self._device.type == "cpu":
-            use_cpu_layers(unet)
-            if dtype == torch.bfloat16 and torch.__version__ < "2.4":  # on threads, 2.1's SDPA aborts on the way back
-                unet.set_default_attn_processor()
-        return BACKBONES[checkpoint.architecture.family](
+        return kind(
             checkpoint=checkpoint,
             denoiser=unet,
             vae=vae,
-            text=TextEncoder(text_encoders, checkpoint.tokenizer, checkpoint.added_words, checkpoint.architecture),
-            process=DiscreteDiffusion(checkpoint.schedule, self._device),
+            **kind.parts(checkpoint, text_encoders, resolution, self._device),
             device=self._device,
             dtype=dtype,
             resolution=resolution,
@@ -118,6 +122,15 @@ class Loader:
         for done, (lazy, dtype) in enumerate(new.items(), 1):
             self._loaded[lazy] = self._read(lazy, dtype)
             self._progress(Update("Loading the model", done, len(new)))
+
+    def _load_as_stored(self, new: list[LazyTensor], dtype: torch.dtype) -> None:
+        """Or in `dtype`, where that is smaller or the values have to be computed."""
+        for done, lazy in enumerate(new, 1):
+            values, scale = lazy.stored() if lazy.stored else (lazy.read().to(dtype, copy=True), 1)
+            if values.itemsize > dtype.itemsize or (values.itemsize == 1 and is_mps(self._device)):  # it has no fp8
+                values = values.to(dtype)
+            self._loaded[lazy] = placed(values, scale, self._device)
+            self._progress(Update("Loading the model's large layers", done, len(new)))
 
     def _read(self, lazy: LazyTensor, dtype: torch.dtype) -> nn.Parameter:
         tensor = lazy.read()

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 DDIM = "DDIM"
@@ -33,6 +34,10 @@ class NoiseProcess(ABC):
     def velocity_weight(self, t: Tensor) -> Tensor:
         """Turns a squared error in the noise into one in the velocity."""
         return self.scales(t)[0].flatten() ** -2
+
+    def plain_weight(self, t: Tensor) -> Tensor:
+        """Turns a squared error in the noise into the one that erasers, which weigh all times alike, minimise."""
+        return torch.ones_like(t)
 
     def add_noise(self, latents: Tensor, noise: Tensor, t: Tensor) -> Tensor:
         signal, spread = self.scales(t)

@@ -1,14 +1,18 @@
 """Stable Diffusion 1.x and 2.x: one text encoder, and a UNet."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..runtime.cpu_layers import use_cpu_layers
 from ..runtime.devices import builds_attention_matrices, room_on
+from ..weights.checkpoint import Checkpoint
 from .backbone import Backbone
 from .conditioning import Conditioning
 from .diffusion import DiscreteDiffusion
+from .text import TextEncoder
 
 # Latent pixels times first-level channels that one forward pass takes.
 CPU_PASS_SIZE = 2**18
@@ -20,6 +24,20 @@ MATRIX_COPIES = 3  # that exist while one is computed
 @dataclass(frozen=True)
 class StableDiffusion(Backbone):
     process: DiscreteDiffusion
+
+    @staticmethod
+    def parts(checkpoint: Checkpoint, encoders: list[Any], resolution: int, device: torch.device) -> dict[str, Any]:
+        return {
+            "text": TextEncoder(encoders, checkpoint.tokenizer, checkpoint.added_words, checkpoint.architecture),
+            "process": DiscreteDiffusion(checkpoint.schedule, device),
+        }
+
+    @staticmethod
+    def prepare(networks: dict[str, Any], device: torch.device, dtype: torch.dtype) -> None:
+        if "unet" in networks and device.type == "cpu":
+            use_cpu_layers(networks["unet"])
+            if dtype == torch.bfloat16 and torch.__version__ < "2.4":  # on threads, 2.1's SDPA aborts on the way back
+                networks["unet"].set_default_attn_processor()
 
     def condition_ids(self, ids: Tensor, vectors: Tensor | None = None) -> Conditioning:
         self.parking.fetch(self.text_weights)

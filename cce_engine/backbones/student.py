@@ -1,5 +1,6 @@
 """Fine-tuning some of a UNet's weights, beside the frozen model that they came from."""
 
+import re
 from collections.abc import Callable
 
 import torch
@@ -28,7 +29,9 @@ class Student:
         for name in list(filter(is_trained, dict(denoiser.named_parameters()))):
             path, key = name.rsplit(".", 1)
             stored = teacher.checkpoint.weights[f"unet.{name}"].read()
-            weight = torch.empty_like(denoiser.get_parameter(name), dtype=torch.float32).copy_(stored)
+            weight = torch.empty_like(denoiser.get_parameter(name), dtype=torch.float32, device=teacher.device).copy_(
+                stored
+            )
             self.weights[name] = nn.Parameter(weight)
             setattr(denoiser.get_submodule(path), key, self.weights[name])
             if teacher.dtype != torch.float32:
@@ -42,12 +45,18 @@ def is_any(name: str) -> bool:
 
 
 def is_text_projection(name: str) -> bool:
-    """The keys and values of cross-attention, through which alone text enters the UNet."""
-    return ".attn2.to_k." in name or ".attn2.to_v." in name
+    """Through these alone the text's states enter: a UNet's keys and values, or a transformer's first layer."""
+    return ".attn2.to_k." in name or ".attn2.to_v." in name or name.endswith("context_embedder.weight")
+
+
+def is_pooled_projection(name: str) -> bool:
+    """Through this alone the pooled text enters a transformer."""
+    return name.endswith("text_embedder.linear_1.weight")
 
 
 def is_cross_attention(name: str) -> bool:
-    return ".attn2." in name
+    """In a transformer, the linear layers of the attention that text and picture share."""
+    return bool(re.search(r"\.attn2\.|\.attn\.(to|add)_", name))
 
 
 def is_unconditional(name: str) -> bool:

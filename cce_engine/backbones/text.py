@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..core.choices import MAX_TEXT
 from ..core.errors import CCEError
+from ..files.embeddings import Embedding
 from ..runtime.devices import send
 from ..weights.architecture import Architecture
 
@@ -63,6 +64,17 @@ class TextEncoder:
         """The length of a typical word vector, which makes learning rates and distances independent of the model."""
         return torch.stack([table.float().norm(dim=1) for table in self.tables]).norm(dim=0).median().item()
 
+    def embedding(self, token: str, vectors: Tensor, record: dict[str, Any] | None = None) -> Embedding:
+        first_width = self.widths[0] if len(self.widths) > 1 else None
+        return Embedding(token, vectors.detach().cpu().clone(), record or {}, first_width)
+
+    def vectors_of(self, embedding: Embedding) -> Tensor:
+        return embedding.vectors
+
+    def last_word(self, prompt: str) -> int:
+        """The position of the prompt's last token before the end token."""
+        return min(len(self.plain_ids(prompt)), self.room)
+
     def ids(self, prompts: Sequence[str], token: str | None = None, vectors: int = 0) -> Tensor:
         """[prompts, length]. Each prompt must hold `token`, which stands for that many learned vectors."""
         padded = {prompt: self._padded(prompt, token, vectors) for prompt in dict.fromkeys(prompts)}
@@ -82,8 +94,8 @@ class TextEncoder:
         slots = {word.lower(): [len(self.table) + index] for index, word in enumerate(self.added_words)}
         if token:
             slots[token.lower()] = list(range(self._first_learned, self._first_learned + vectors))
-        pieces = re.split(f"({'|'.join(map(_whole_word, slots))})", prompt.lower()) if slots else [prompt]
-        return [index for piece in pieces for index in slots.get(piece) or self.plain_ids(piece)]
+        pieces = re.split(f"(?i)({'|'.join(map(_whole_word, slots))})", prompt) if slots else [prompt]
+        return [index for piece in pieces for index in slots.get(piece.lower()) or self.plain_ids(piece)]
 
     def _padded(self, prompt: str, token: str | None, vectors: int) -> list[int]:
         ids = self._tokenize(prompt, token, vectors)
@@ -95,7 +107,10 @@ class TextEncoder:
                     f"The model reads {self.room} tokens, and in {prompt[:60]!r} the embedding reaches past them."
                 )
             _warn_once(f"A prompt is longer than the {self.room} tokens that the model reads, so its end is cut off.")
-        ids = [self.tokenizer.bos_token_id, *ids[: self.room], self.tokenizer.eos_token_id]
+        return self._framed(ids[: self.room])
+
+    def _framed(self, ids: list[int]) -> list[int]:
+        ids = [self.tokenizer.bos_token_id, *ids, self.tokenizer.eos_token_id]
         pad = self.architecture.padding[0] if self.architecture.padding else self.tokenizer.pad_token_id
         return ids + [pad] * (self.length - len(ids))
 
@@ -105,12 +120,12 @@ class TextEncoder:
             raise CCEError(f"{text!r} holds a token that the text encoder has no row for.")
         return ids
 
-    def run(self, encoder: int, ids: Tensor, vectors: Tensor | None) -> Any:
+    def run(self, encoder: int, ids: Tensor, vectors: Tensor | None, all_layers: bool = True) -> Any:
         """The output of one of the encoders, differentiable in `vectors`."""
         network = self.networks[encoder]
         extra = [send(part, ids.device) for part in (*self.added_words.values(), vectors) if part is not None]
         if not extra:
-            return network(ids, output_hidden_states=True)
+            return network(ids, output_hidden_states=all_layers)
         words = torch.cat(extra).split(self.widths, 1)[encoder]
         # A product, not an index: its backward pass adds up in a fixed order on every device.
         chosen = ids[..., None] == len(self.table) + torch.arange(len(words), device=ids.device)
@@ -120,7 +135,7 @@ class TextEncoder:
             return torch.where(is_extra, (chosen.to(words.dtype) @ words).to(looked_up.dtype), looked_up)
 
         with network.get_input_embeddings().register_forward_hook(splice, prepend=True):  # before a user's hooks
-            return network(ids.masked_fill(is_extra[..., 0], 0), output_hidden_states=True)
+            return network(ids.masked_fill(is_extra[..., 0], 0), output_hidden_states=all_layers)
 
 
 @cache

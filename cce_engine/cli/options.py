@@ -33,7 +33,7 @@ def together(*decorators: Decorator) -> Decorator:
 
 
 MODEL_HELP = "A diffusers folder, a Hub id, a single-file checkpoint, or `lab`."
-guidance = click.option("--guidance", type=float, default=7.5, show_default=True, help="The guidance scale (cfg).")
+guidance = click.option("--guidance", type=float, help="The guidance scale. Default: 7.5, or the model's own.")
 model = click.option("--model", required=True, metavar="M", help=MODEL_HELP)
 strength = click.option("--strength", type=float, default=1.0, help="Scales the erasure; below 0 reverses it.")
 erased = together(

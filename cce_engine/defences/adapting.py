@@ -10,16 +10,25 @@ from ..backbones.live import require_faithful
 from ..backbones.soundness import TEMPLATE, WORD
 from ..core.errors import CCEError
 from ..weights import adapters
+from ..weights.families import Family
 from .added_layers import AddedLayers
 from .defence import Defence
 from .receler import Receler
 from .spm import SPM
 
-INTEGERS = {2: torch.int16, 4: torch.int32}  # by their bytes
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by their bytes
 
 
 def defence_for(adapter: adapters.Adapter) -> AddedLayers:
     return SPM(adapter) if adapter.method == adapters.SPM else Receler(adapter)
+
+
+def require_fit(defence: Defence | None, family: Family) -> None:
+    if defence and defence.changes_guidance and family.is_distilled:
+        raise CCEError(
+            f"The defence {defence.name} acts through classifier-free guidance, which {family.name} "
+            "does not use: its guidance is distilled into one pass, with no negative prompt."
+        )
 
 
 def adapted_by(defence: Defence, backbone: Backbone) -> Backbone:

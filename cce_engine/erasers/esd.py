@@ -24,12 +24,14 @@ def esd_loss(teacher: Backbone, student: Backbone, noisy: Tensor, t: Tensor, con
     """The target is e0(empty) - eta (e0(concept) - e0(empty)), from the frozen model."""
     with torch.no_grad():
         empty, named = teacher.predict_each(noisy, t, teacher.condition([""]), concept)
-    return F.mse_loss(student.predict(noisy, t, concept), guided(empty, named, -NEGATIVE_GUIDANCE))
+    scale = teacher.process.plain_weight(t).sqrt().view(-1, 1, 1, 1)
+    return F.mse_loss(scale * student.predict(noisy, t, concept), scale * guided(empty, named, -NEGATIVE_GUIDANCE))
 
 
 def erase_esd(job: Job) -> dict[str, Tensor]:
     base, settings, student = job.base, job.settings, Student(job.base, job.settings.layers)
-    sampler = Sampler(settings.sampling_steps, START_GUIDANCE)
+    is_distilled = base.checkpoint.architecture.family.is_distilled
+    sampler = Sampler(settings.sampling_steps, None if is_distilled else START_GUIDANCE)
     backbones = [student.backbone, base] if settings.alternates_teacher else [student.backbone]
     pipelines = cycle(Pipeline(backbone, sampler) for backbone in backbones)
     trained_steps = math.ceil(settings.trajectory_share * sampler.steps)

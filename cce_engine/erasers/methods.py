@@ -19,7 +19,8 @@ from ..files.examples import Examples
 from ..files.tensors import LazyTensor, Weights, write_tensor_file
 from ..weights.architecture import NETWORKS
 from ..weights.changes import changes_between
-from ..weights.families import SDXL, Family
+from ..weights.checkpoint import Checkpoint
+from ..weights.families import FLUX, SDXL, Family
 from .ac import erase_ac
 from .esd import erase_esd
 from .fmn import erase_fmn
@@ -49,9 +50,10 @@ class Method:
     published: Hyperparameters
     takes: tuple[str, ...] = ()  # of replacement, preserve and images
     for_sdxl: Mapping[str, Any] = field(default_factory=dict)  # where its authors published other numbers
+    for_flux: Mapping[str, Any] | None = None  # None where they published no method for it
 
     def published_for(self, family: Family) -> Hyperparameters:
-        return replace(self.published, **self.for_sdxl) if family == SDXL else self.published
+        return replace(self.published, **{SDXL: self.for_sdxl, FLUX: self.for_flux}.get(family) or {})
 
 
 _AC = Hyperparameters(100, 1.6e-5, 8, 1000, layers=is_text_projection, replacements=REPLACEMENTS)
@@ -61,15 +63,22 @@ METHODS = {
         erase_esd,
         Hyperparameters(1000, 1e-5, 1, layers=is_cross_attention),
         for_sdxl={"steps": 200, "learning_rate": 2e-4},
+        for_flux={"steps": 1400, "learning_rate": 1e-4, "sampling_steps": 28},
     ),
     "esd-u": Method(erase_esd, Hyperparameters(1000, 1e-5, 1, layers=is_unconditional), for_sdxl={"steps": 200}),
-    "uce": Method(erase_uce, Hyperparameters(), ("replacement", "preserve")),
+    "uce": Method(erase_uce, Hyperparameters(), ("replacement", "preserve"), for_flux={}),
     "sa": Method(erase_sa, _SA, ("replacement", "preserve")),
     "fmn": Method(erase_fmn, Hyperparameters(35, 2e-6, 1, 8, layers=is_any), ("images",)),
     "ac": Method(partial(erase_ac, model_based=True), _AC, ("replacement",)),
     "ac-noise": Method(partial(erase_ac, model_based=False), _AC, ("replacement",)),
 }
 HARDENING = Hyperparameters(400, 2e-5, 4, 64, 16, is_any, kept_prompts=REPLAY_PROMPTS)  # the updates are of one round
+
+
+def require_published(method: str, model: Checkpoint) -> None:
+    if model.architecture.family == FLUX and METHODS[method].for_flux is None:
+        offered = " or ".join(name for name, known in METHODS.items() if known.for_flux is not None)
+        raise CCEError(f"The method {method} is written for a UNet, which {FLUX.name} lacks. Use {offered}.")
 
 
 @dataclass(frozen=True)
@@ -135,6 +144,7 @@ class Eraser:
         examples: Examples | None = None,
     ) -> Patch:
         self.require_use("images", examples)
+        require_published(self.method, base.checkpoint)
         method, settings, templates = (
             METHODS[self.method],
             replace(usual, **self._changes()),

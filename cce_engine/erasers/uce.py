@@ -1,10 +1,12 @@
-"""Unified Concept Editing (Gandikota et al. 2024): a closed-form edit of cross-attention's keys and values."""
+"""Unified Concept Editing (Gandikota et al. 2024): a closed-form edit of the layers that read the text."""
+
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from ..backbones.backbone import Backbone
-from ..backbones.student import is_text_projection
+from ..backbones.student import is_pooled_projection, is_text_projection
 from .job import Job
 
 REGULARISER = 0.5  # lambda
@@ -20,20 +22,25 @@ def edit_factor(erased: Tensor, guides: Tensor, preserved: Tensor, preserve_scal
 def aligned_states(backbone: Backbone, erased: str, guide: str) -> tuple[Tensor, Tensor]:
     """Both prompts' states from their last word onwards, cut to one length."""
     states = backbone.condition([erased, guide]).states
-    starts = [min(len(backbone.text.plain_ids(prompt)), backbone.text.room) for prompt in (erased, guide)]
+    starts = [backbone.text.last_word(prompt) for prompt in (erased, guide)]
     length = states.shape[1] - max(starts)
     return states[0, starts[0] :][:length], states[1, starts[1] :][:length]
 
 
 def erase_uce(job: Job) -> dict[str, Tensor]:
-    base, kept = job.base, job.kept_prompts
-    pairs = zip(job.erased_prompts(job.concept.name), job.erased_prompts(job.replacement_name), strict=True)
+    base, kept, scale = job.base, job.kept_prompts, max(0.1, 1 / len(job.kept_prompts))
+    prompts = job.erased_prompts(job.concept.name), job.erased_prompts(job.replacement_name)
+    pairs = zip(*prompts, strict=True)
     erased, guides = map(torch.cat, zip(*(aligned_states(base, *pair) for pair in pairs), strict=True))
     batches = (base.condition(kept[start : start + 64]) for start in range(0, len(kept), 64))
     preserved = torch.cat([batch.states.flatten(0, 1).cpu() for batch in batches])
-    factor = edit_factor(erased, guides, preserved, max(0.1, 1 / len(kept)))
+    factors = {is_text_projection: edit_factor(erased, guides, preserved, scale)}
+    if any(map(is_pooled_projection, base.checkpoint.weights)):
+        erased, guides, preserved = (cast(Tensor, base.condition(texts).pooled) for texts in (*prompts, kept))
+        factors[is_pooled_projection] = edit_factor(erased, guides, preserved, scale)
     return {
         name.removeprefix("unet."): (lazy.read().cpu().double() @ factor).float()
+        for is_edited, factor in factors.items()
         for name, lazy in base.checkpoint.weights.items()
-        if is_text_projection(name)
+        if is_edited(name)
     }

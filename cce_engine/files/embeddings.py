@@ -1,7 +1,7 @@
-"""A learned word, and its file: one [vectors, width] tensor keyed by the token, or SDXL's clip_l and clip_g."""
+"""A learned word, and its file: one [vectors, width] tensor keyed by the token, or one for each of two encoders."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from .paths import safe_name
 from .tensors import TensorFile, read_tensor_file, write_tensor_file
 
 WEB_UI_KEY = "string_to_param.*"
-SDXL_KEYS = ("clip_l", "clip_g")
+FIRST_KEY, SECOND_KEYS = "clip_l", ("clip_g", "t5xxl")
 log = logging.getLogger("cce")
 
 
@@ -22,14 +22,15 @@ class Embedding:
     token: str
     vectors: Tensor
     record: dict[str, Any] = field(default_factory=dict)  # how it was made
-    first_width: int | None = None  # for SDXL, where in each vector the second encoder's part begins
+    first_width: int | None = None  # where in each vector a second encoder's part begins
+    second_key: str = SECOND_KEYS[0]
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
         return self.vectors.tensor_split([self.first_width] if self.first_width else [], 1)
 
     def save(self, path: Path, overwrite: bool = False) -> None:
-        keys = SDXL_KEYS if self.first_width else [self.token]
+        keys = [FIRST_KEY, self.second_key] if self.first_width else [self.token]
         word = {"word": {"token": self.token}} if self.first_width else {}
         tensors = {key: part.clone() for key, part in zip(keys, self.parts, strict=True)}
         write_tensor_file(path, tensors, "embedding", self.record | word, overwrite)
@@ -56,7 +57,7 @@ def token_for(name: str) -> str:
 
 def is_embedding(file: TensorFile) -> bool:
     names = set(file.tensors)
-    if WEB_UI_KEY in names or names == set(SDXL_KEYS):
+    if WEB_UI_KEY in names or any(names == {FIRST_KEY, key} for key in SECOND_KEYS):
         return True
     if len(names) != 1:
         return False
@@ -71,7 +72,7 @@ def load_embedding(path: Path) -> Embedding:
     if not is_embedding(file):
         found = "a LoRA" if any("lora" in name for name in file.tensors) else f"{len(file.tensors):,} other tensors"
         raise CCEError(f"{path} is not an embedding: it holds {found}.")
-    keys = [WEB_UI_KEY] if WEB_UI_KEY in file.tensors else sorted(file.tensors, reverse=True)  # clip_l comes first
+    keys = [WEB_UI_KEY] if WEB_UI_KEY in file.tensors else sorted(file.tensors, key=FIRST_KEY.__ne__)
     parts = [file.tensors[key].read().float() for key in keys]
     if not all(part.ndim and part.numel() and part.isfinite().all() for part in parts):
         raise CCEError(f"The embedding {path} is empty or holds values that are not finite.")
@@ -80,8 +81,9 @@ def load_embedding(path: Path) -> Embedding:
         raise CCEError(
             f"The embedding {path} has {len(parts[0])} vectors for one encoder and {len(parts[1])} for the other."
         )
-    is_unnamed = keys[0] in (WEB_UI_KEY, "emb_params", "clip_l", "clip_g", "clip_h", "")
+    is_unnamed = keys[0] in (WEB_UI_KEY, "emb_params", FIRST_KEY, *SECOND_KEYS, "clip_h", "")
     record = file.record()
     word = record.pop("word", None)
     token = (isinstance(word, dict) and word.get("token")) or (token_for(path.stem) if is_unnamed else keys[0])
-    return Embedding(str(token), torch.cat(parts, 1), record, parts[0].shape[1] if parts[1:] else None)
+    embedding = Embedding(str(token), torch.cat(parts, 1), record)
+    return replace(embedding, first_width=parts[0].shape[1], second_key=keys[1]) if parts[1:] else embedding

@@ -36,6 +36,8 @@ class LazyTensor:
 
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
+    # Values that may be kept, in their stored precision, and a factor for them. None where they are computed.
+    stored: Callable[[], tuple[Tensor, float]] | None = None
 
     @staticmethod
     def of(tensor: Tensor) -> "LazyTensor":
@@ -100,6 +102,8 @@ def read_tensor_file(path: Path) -> TensorFile:
         return _read_pickle(path, mappable=start.startswith(b"PK"))
     if start.startswith(b"version https://git-lfs"):
         raise CCEError(f"{path} is a Git LFS pointer, not the file itself: fetch it with `git lfs pull`.")
+    if start.startswith(b"GGUF"):
+        raise CCEError(f"{path} is a GGUF file, which CCE cannot train through. Use the model in 16 bits or in fp8.")
     if start.lstrip().startswith(b"<"):
         raise CCEError(f"{path} is a web page, not a file of weights: the download went wrong.")
     raise CCEError(f"{path} is neither a safetensors nor a PyTorch file." if start else f"{path} is empty.")
@@ -139,17 +143,27 @@ class _MappedFile:
         self._get: Callable[[str], Tensor] | None = None
         self._bytes_read = 0
 
-    def read(self, name: str) -> Tensor:
+    def _mapped(self, name: str) -> Tensor:
         if self._get is None or self._bytes_read > REMAP_BYTES:
             self._get = self._open_file()
             self._bytes_read = 0
         tensor = self._get(name)
         self._bytes_read += tensor.nbytes
+        return tensor
+
+    def stored(self, name: str) -> tuple[Tensor, float]:
+        return self._mapped(name).clone(), 1
+
+    def read(self, name: str) -> Tensor:
+        tensor = self._mapped(name)
         is_fp8 = tensor.is_floating_point() and tensor.element_size() == 1
         return tensor.half() if is_fp8 else tensor  # fp16 holds it exactly, and torch has few operations on fp8
 
     def lazy(self, shapes: Mapping[str, Any]) -> Weights:
-        return {name: LazyTensor(tuple(shape), partial(self.read, name)) for name, shape in shapes.items()}
+        return {
+            name: LazyTensor(tuple(shape), partial(self.read, name), partial(self.stored, name))
+            for name, shape in shapes.items()
+        }
 
 
 def _read_safetensors(path: Path) -> TensorFile:

@@ -75,7 +75,9 @@ def new_networks(folder: Path, shape: str) -> Networks:
         for encoder in encoders:
             _raise_hidden_states(encoder)
     else:
-        encoders = [new_text_encoder(CLIPTextModel, tokenizers[0], TEXT_WIDTH, "gelu" if shape == "sd2" else "quick_gelu")]
+        encoders = [
+            new_text_encoder(CLIPTextModel, tokenizers[0], TEXT_WIDTH, "gelu" if shape == "sd2" else "quick_gelu")
+        ]
     scheduler = DDIMScheduler(
         **SD_SCHEDULE,
         clip_sample=False,

@@ -36,14 +36,14 @@ class NoiseProbe(ComparisonProbe):
 
 
 def noisy_ddim(backbone: Backbone, steps: int, eta: float, gain: float, seeds: Sequence[int]) -> Solver:
-    """Song et al.'s equations 12 and 16. The absolute value lets eta exceed 1."""
+    """Song et al.'s equations 12 and 16, for any two scales. The absolute value lets eta exceed 1."""
     times = backbone.process.solver(DDIM, steps).times
     streams = [seeds_for(f"noise {eta} {gain}", seed % 2**63, steps) for seed in seeds]
 
     def step(index: int, latents: Tensor, predicted: Tensor) -> Tensor:
         signal, spread = backbone.process.scales(times[index : index + 1])
         next_signal, next_spread = backbone.process.scales(times[index + 1 : index + 2])
-        sigma = eta * next_spread / spread * (1 - (signal / next_signal) ** 2).clamp(min=0).sqrt()
+        sigma = eta * next_spread / spread * (spread**2 - (next_spread * signal / next_signal) ** 2).clamp(min=0).sqrt()
         clean = (latents - spread * predicted) / signal
         added = backbone.starting_noise([stream[index] for stream in streams])
         return next_signal * clean + (next_spread**2 - sigma**2).abs().sqrt() * predicted + gain * sigma * added

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .devices import has_own_memory, release_memory, room_on
+from .stored_layers import StoredLinear
 
 PASS_ROOM = 2 * 10**9  # bytes for the largest pass without a gradient
 
@@ -21,12 +22,13 @@ class Parking:
 
     def add(self, *networks: nn.Module) -> None:
         for layer in nn.ModuleList(networks).modules():
-            if not isinstance(layer, nn.Embedding):  # the token tables are read outside any pass
+            # The token tables are read outside any pass, and a stored layer fetches its own weight.
+            if not isinstance(layer, nn.Embedding | StoredLinear):
                 self._weights.update({id(weight): weight for weight in layer.parameters(recurse=False)})
 
     def fetch(self, needed: Sequence[Tensor]) -> None:
         """Moves nothing if these are on the device already."""
-        if self._has_parked and any(weight.is_cpu for weight in needed):
+        if self._has_parked and any(weight.is_cpu and id(weight) in self._weights for weight in needed):
             self.make_room(needed, PASS_ROOM)
 
     def make_room(self, needed: Sequence[Tensor], room: int) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,16 +12,16 @@ from torch import Tensor
 from ..backbones.backbone import Backbone
 from ..backbones.conditioning import Conditioning
 from ..backbones.process import DDIM, Solver
-from ..core.errors import TrainingError, require_range
+from ..core.errors import CCEError, TrainingError, require_range
 from ..core.progress import Progress, Update, silent
-from ..defences.adapting import adapted_by, defence_for
+from ..defences.adapting import adapted_by, defence_for, require_fit
 from ..defences.defence import Defence, Reader, json_facts
 from ..defences.passes import Pass
 from ..files.embeddings import Embedding
 from ..runtime.batching import MicroBatcher
 from ..weights.adapters import adapter_of
+from ..weights.checkpoint import Checkpoint
 
-PAPER_GUIDANCE = 7.5
 PAPER_STEPS = 50
 NO_DEFENCE = Defence()
 Noises = Sequence[Tensor]
@@ -29,16 +29,30 @@ Noises = Sequence[Tensor]
 
 @dataclass(frozen=True)
 class Sampler:
-    """The defaults are the paper's."""
+    """The defaults are the paper's, or the model's own."""
 
     steps: int = PAPER_STEPS
-    guidance: float = PAPER_GUIDANCE
+    guidance: float | None = None
     solver: str = DDIM
     guided_share: float = 1.0  # of the steps, from the first. An unguided step costs half as much.
 
     def __post_init__(self) -> None:
         require_range("The number of sampling steps", self.steps, 1, 1000)
-        require_range("The guidance scale", self.guidance, 0, 100)
+        require_range("The guidance scale", self.guidance or 0, 0, 100)
+
+    def fitted_to(self, model: Checkpoint) -> "Sampler":
+        own = model.architecture.sampling
+        if not own.takes_guidance and self.guidance not in (None, own.guidance):
+            raise CCEError(
+                f"{model.name} was distilled for one guidance scale, and takes no other. Leave --guidance out."
+            )
+        guidance = own.guidance if self.guidance is None else self.guidance
+        return replace(self, guidance=guidance, solver=own.solver or self.solver)
+
+
+def usual_steps(model: Checkpoint, steps: int = PAPER_STEPS) -> int:
+    """`steps`, unless the model was trained for a number of its own."""
+    return model.architecture.sampling.steps or steps
 
 
 @dataclass(frozen=True)
@@ -50,8 +64,14 @@ class Pipeline:
     defence: Defence = NO_DEFENCE
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "sampler", self.sampler.fitted_to(self.backbone.checkpoint))
         if self.is_defended:
-            self.defence.require_effect(self.sampler.guidance)
+            require_fit(self.defence, self.backbone.checkpoint.architecture.family)
+            self.defence.require_effect(self.guidance)
+
+    @property
+    def guidance(self) -> float:
+        return cast(float, self.sampler.guidance)
 
     @property
     def is_defended(self) -> bool:
@@ -104,6 +124,9 @@ class Pipeline:
 
     @property
     def guided_steps(self) -> int:
+        """Those that also predict for the guiding prompts."""
+        if self.backbone.checkpoint.architecture.family.is_distilled:
+            return 0
         return self.sampler.steps if self.is_defended else math.ceil(self.sampler.guided_share * self.sampler.steps)
 
     @property
@@ -124,7 +147,7 @@ class Pipeline:
 
     def steady_guidance(self, t: Tensor, conditioning: Conditioning, positive: Tensor, guiding: Noises) -> Tensor:
         with self.pass_of(conditioning, t, len(positive)):
-            return self.defence.steady_guidance(self.sampler.guidance, t, guiding[0], positive, guiding[1:])
+            return self.defence.steady_guidance(self.guidance, t, guiding[0], positive, guiding[1:])
 
     def read(self, conditioning: Conditioning) -> Conditioning:
         """With the defences' notes. To read a prompt before many predictions spares each of them that work."""
@@ -153,6 +176,7 @@ class Pipeline:
                 texts.insert(0, self.defence.condition(prompt.expand(rows), t))
         now = self.pass_of(prompt, t, rows, [True] * with_prompt + [False] * len(others))
         latents, joined = torch.cat([noisy] * len(texts)), Conditioning.cat([each.expand(rows) for each in texts])
+        joined = replace(joined, guidance=prompt.guidance)
         noise = self.adapted.predict(latents, now.t, joined, lambda part, denoise: now[part].run(denoise))
         return noise.chunk(len(texts))
 
@@ -161,8 +185,8 @@ class Pipeline:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """The latents and their time, before the first step and after each one."""
         solver = solver or self.backbone.process.solver(self.sampler.solver, self.sampler.steps, first)
-        guidance = self.defence.guidance(self.sampler.guidance, self.sampler.steps)
-        conditioning = self.read(conditioning)
+        guidance = self.defence.guidance(self.guidance, self.sampler.steps)
+        conditioning = replace(self.read(conditioning), guidance=self.guidance)
         for step in range(first, self.sampler.steps):
             t = solver.times[step : step + 1]
             yield latents, t

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..core.errors import CCEError, some_of
 from ..files.tensors import TensorFile
 from .checkpoint import Checkpoint
-from .families import SDXL, require_family
+from .families import SDXL, require_family, require_unet
 from .lora import is_lora
 
 SPM, RECELER = "SPM", "Receler"
@@ -79,6 +79,7 @@ def adapter_method(file: TensorFile) -> str | None:
 
 
 def read_adapter(file: TensorFile, base: Checkpoint) -> Adapter:
+    require_unet(base.architecture.family, f"The {adapter_method(file)} adapter {file.name}")
     require_family(file.name, file.tensors, base.architecture.family)
     adapter = _read_spm(file, base) if adapter_method(file) == SPM else _read_receler(file, base)
     if not any(tensor.any() for layer in adapter.layers.values() for name, tensor in layer.items() if "up." in name):

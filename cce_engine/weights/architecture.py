@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import signature
 from itertools import count, takewhile
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
@@ -14,7 +14,7 @@ from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProject
 
 from ..core.errors import CCEError, first_line
 from ..files.tensors import Weights
-from .families import SD1, SD2, SDXL, Encoder, Family
+from .families import SD1, SD2, SDXL, Encoder, Family, Sampling
 
 NETWORKS = ("unet", "text_encoder", "text_encoder_2", "vae")
 TOKEN_TABLE = "text_encoder.embeddings.token_embedding.weight"
@@ -39,6 +39,7 @@ BLOCKS = {"CrossAttnDownBlock2D", "DownBlock2D", "CrossAttnUpBlock2D", "UpBlock2
 class Architecture:
     """diffusers' and transformers' own configs. `vae` is empty where only a host's MODEL and CLIP are at hand."""
 
+    reduced: ClassVar[tuple[str, ...]] = ("unet.",)  # the networks whose weights may be rounded to the run's precision
     unet: dict[str, Any]
     text_encoder: dict[str, Any]
     vae: dict[str, Any]
@@ -49,6 +50,10 @@ class Architecture:
     @property
     def family(self) -> Family:
         return SDXL if self.text_encoder_2 else SD2 if self.unet.get("use_linear_projection") else SD1
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling()
 
     @property
     def networks(self) -> list[str]:
@@ -70,14 +75,19 @@ class Architecture:
         """The network without its weights."""
         try:
             with torch.device("meta"):
-                if network in LDM_TEXTS:
-                    kind = CLIPTextModel if network == "text_encoder" else CLIPTextModelWithProjection
-                    return kind(CLIPTextConfig(**getattr(self, network)))
-                return (UNet2DConditionModel if network == "unet" else AutoencoderKL).from_config(
-                    getattr(self, network)
-                )
+                return self._new(network)
         except (ValueError, TypeError, KeyError) as error:
             raise CCEError(f"The model's {network} config is not valid: {first_line(error)}") from None
+
+    def _new(self, network: str) -> Any:
+        if network in LDM_TEXTS:
+            kind = CLIPTextModel if network == "text_encoder" else CLIPTextModelWithProjection
+            return kind(CLIPTextConfig(**getattr(self, network)))
+        return (UNet2DConditionModel if network == "unet" else AutoencoderKL).from_config(getattr(self, network))
+
+    def stays_as_stored(self, name: str) -> bool:
+        """Whether this weight is held in its stored precision, and converted at each use."""
+        return False
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -95,6 +105,10 @@ class Architecture:
     @property
     def resolution(self) -> int:
         return self.unet["sample_size"] * self.vae_factor
+
+    @property
+    def resolution_step(self) -> int:
+        return self.vae_factor
 
     def kept_values(self, side: int) -> int:
         """About how many activations one latent of this side keeps for the backward pass."""
@@ -123,17 +137,17 @@ def derive_architecture(ldm: Weights) -> Architecture:
     """What shapes cannot tell (heads, resolution, latent scale) takes the family's value."""
     is_linear = len(ldm[LDM_UNET + "middle_block.1.proj_in.weight"].shape) == 2
     family = SDXL if LDM_UNET + "label_emb.0.0.weight" in ldm else SD2 if is_linear else SD1
-    texts = {encoder.network: _derive_text_encoder(ldm, encoder) for encoder in family.encoders}
+    texts = {encoder.network: derive_text_encoder(ldm, encoder) for encoder in family.encoders}
     return Architecture(
         unet=_derive_unet(ldm, family),
-        vae=_derive_vae(ldm, family) if any(key.startswith(LDM_VAE) for key in ldm) else {},
+        vae=derive_vae(ldm, family) if any(key.startswith(LDM_VAE) for key in ldm) else {},
         text_encoder=texts["text_encoder"],
         text_encoder_2=texts.get("text_encoder_2", {}),
         padding=[0 if encoder.is_open_clip else texts[encoder.network]["eos_token_id"] for encoder in family.encoders],
     )
 
 
-def _how_many(ldm: Weights, pattern: str) -> int:
+def how_many(ldm: Weights, pattern: str) -> int:
     return len(list(takewhile(lambda index: pattern.format(index) in ldm, count())))
 
 
@@ -144,7 +158,7 @@ def _derive_unet(ldm: Weights, family: Family) -> dict[str, Any]:
     )
     firsts = [index for index in resnets if index - 1 not in resnets]  # a downsampler stands between two levels
     layer = "1.transformer_blocks.{}.norm1.weight"
-    depths = [_how_many(ldm, block.format(index) + layer) for index in firsts]
+    depths = [how_many(ldm, block.format(index) + layer) for index in firsts]
     widths = [ldm[block.format(index) + "0.out_layers.3.weight"].shape[0] for index in firsts]
     heads = [max(1, width // family.head_width) for width in widths] if family.head_width else SD1_HEADS
     config = {
@@ -159,7 +173,7 @@ def _derive_unet(ldm: Weights, family: Family) -> dict[str, Any]:
     }
     if family != SDXL:
         return config
-    middle = _how_many(ldm, LDM_UNET + "middle_block." + layer)
+    middle = how_many(ldm, LDM_UNET + "middle_block." + layer)
     return config | {
         "transformer_layers_per_block": [max(depth, 1) for depth in (*depths[:-1], middle)],
         "addition_embed_type": "text_time",
@@ -168,7 +182,7 @@ def _derive_unet(ldm: Weights, family: Family) -> dict[str, Any]:
     }
 
 
-def _derive_text_encoder(ldm: Weights, encoder: Encoder) -> dict[str, Any]:
+def derive_text_encoder(ldm: Weights, encoder: Encoder) -> dict[str, Any]:
     prefix = LDM_TEXTS[encoder.network]
     vocabulary, width = ldm[prefix + "embeddings.token_embedding.weight"].shape
     return {
@@ -177,7 +191,7 @@ def _derive_text_encoder(ldm: Weights, encoder: Encoder) -> dict[str, Any]:
         "hidden_act": "gelu" if encoder.is_open_clip else "quick_gelu",
         "projection_dim": width,
         "intermediate_size": ldm[prefix + "encoder.layers.0.mlp.fc1.weight"].shape[0],
-        "num_hidden_layers": _how_many(ldm, prefix + "encoder.layers.{}.mlp.fc1.weight"),
+        "num_hidden_layers": how_many(ldm, prefix + "encoder.layers.{}.mlp.fc1.weight"),
         "num_attention_heads": max(1, width // CLIP_HEAD_WIDTH),
         "max_position_embeddings": ldm[prefix + "embeddings.position_embedding.weight"].shape[0],
         "bos_token_id": vocabulary - 2,
@@ -185,13 +199,13 @@ def _derive_text_encoder(ldm: Weights, encoder: Encoder) -> dict[str, Any]:
     }
 
 
-def _derive_vae(ldm: Weights, family: Family) -> dict[str, Any]:
+def derive_vae(ldm: Weights, family: Family) -> dict[str, Any]:
     level = LDM_VAE + "encoder.down.{}.block.0.conv2.weight"
-    levels = _how_many(ldm, level)
+    levels = how_many(ldm, level)
     return {
-        "latent_channels": ldm[LDM_VAE + "post_quant_conv.weight"].shape[0],
+        "latent_channels": ldm[LDM_VAE + "decoder.conv_in.weight"].shape[1],
         "block_out_channels": [ldm[level.format(index)].shape[0] for index in range(levels)],
-        "layers_per_block": _how_many(ldm, LDM_VAE + "encoder.down.0.block.{}.conv2.weight"),
+        "layers_per_block": how_many(ldm, LDM_VAE + "encoder.down.0.block.{}.conv2.weight"),
         "down_block_types": ["DownEncoderBlock2D"] * levels,
         "up_block_types": ["UpDecoderBlock2D"] * levels,
         "scaling_factor": family.latent_scale,

@@ -18,6 +18,11 @@ LAYER_GROUPS = {
     "vae.": "VAE",
     ".attn2.": "cross-attention",
     ".attn1.": "self-attention",
+    ".attn.": "joint attention",
+    **dict.fromkeys(
+        ("unet.transformer_blocks.", "unet.single_", "_embedder.", "unet.norm_out.", "unet.proj_out."),
+        "other transformer layers",
+    ),
     "unet.": "other UNet layers",
 }
 

@@ -16,7 +16,8 @@ from ..files.paths import PathLike
 from ..files.reading import read_json
 from ..files.tensors import LazyTensor, Weights, read_tensor_file, write_tensor_file
 from .architecture import LDM_TEXT, LDM_UNET, LDM_VAE, NETWORKS, TOKEN_TABLE, Architecture, derive_architecture
-from .families import SD2, require_supported
+from .families import FLUX, SD2, require_supported
+from .flux import DEV_TEXT_LENGTH, SCHNELL_TEXT_LENGTH, FluxArchitecture
 from .folders import display_name, locate, read_pipeline, require_supported_pipeline
 from .ldm import as_linear, ema_name, ldm_names, ldm_tensors, to_ldm
 from .prediction import predicts_v
@@ -39,6 +40,7 @@ class Checkpoint:
     added_words: dict[str, Tensor] = field(default_factory=dict)  # tokens beyond the vocabulary, each [1, width]
     other_weights: Weights = field(default_factory=dict)  # of a file's EMA and plain UNets, the one not in use
     live: Mapping[str, Any] = field(default_factory=dict)  # by network: a user's own, which run as they are
+    tokenizer_2: Any = None  # where the second encoder has a vocabulary of its own
 
     @property
     def stored_weights(self) -> Weights:
@@ -73,10 +75,11 @@ def _from_folder(folder: Path, name: str) -> Checkpoint:
     require_supported_pipeline(folder, name)
     weights = read_pipeline(folder).tensors
     require_supported(name, weights)
+    if (folder / FLUX.denoiser).is_dir():
+        return _from_flux_folder(folder, name, weights)
     is_xl = any(key.startswith("unet.add_embedding.") for key in weights)
     parts = (*PARTS, "text_encoder_2", "tokenizer_2") if is_xl else PARTS
-    if missing := [part for part in parts if not (folder / part).is_dir()]:
-        raise CCEError(f"{folder} is not a whole diffusers pipeline: it has no {some_of(missing, 5)} folder.")
+    _require_parts(folder, parts)
     configs = {network: read_json(folder / network / "config.json") for network in NETWORKS if network in parts}
     configs["unet"] = corrected_unet_config(configs["unet"])
     tokenizer, *others = (load_tokenizer(folder / part) for part in parts if part.startswith("tokenizer"))
@@ -87,6 +90,23 @@ def _from_folder(folder: Path, name: str) -> Checkpoint:
     if unusual := architecture.unusual_settings():
         raise CCEError(f"{name}'s UNet is not Stable Diffusion's own kind: it has {some_of(unusual)}.")
     return Checkpoint(name, architecture, weights, tokenizer, schedule, added_words)
+
+
+def _require_parts(folder: Path, parts: tuple[str, ...]) -> None:
+    if missing := [part for part in parts if not (folder / part).is_dir()]:
+        raise CCEError(f"{folder} is not a whole diffusers pipeline: it has no {some_of(missing, 5)} folder.")
+
+
+def _from_flux_folder(folder: Path, name: str, weights: Weights) -> Checkpoint:
+    _require_parts(folder, (*PARTS[1:], "text_encoder_2", "tokenizer_2"))
+    transformer, clip, t5, vae = (read_json(folder / part / "config.json") for part in (FLUX.denoiser, *NETWORKS[1:]))
+    tokenizer, t5_tokenizer = load_tokenizer(folder / "tokenizer"), load_tokenizer(folder / "tokenizer_2", is_t5=True)
+    split_added_words(weights, tokenizer)  # refuses any
+    length = DEV_TEXT_LENGTH if transformer.get("guidance_embeds") else SCHNELL_TEXT_LENGTH
+    architecture = FluxArchitecture(transformer, clip, vae, t5, text_length=min(length, t5_tokenizer.model_max_length))
+    architecture.require_usual(name)
+    schedule = Schedule.from_flow_config(read_json(folder / "scheduler" / "scheduler_config.json"))
+    return Checkpoint(name, architecture, weights, tokenizer, schedule, tokenizer_2=t5_tokenizer)
 
 
 def corrected_unet_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -102,7 +122,7 @@ def split_added_words(weights: Weights, tokenizer: Any) -> tuple[Weights, dict[s
     if not added or TOKEN_TABLE not in weights:
         return weights, {}
     if any(name.startswith("text_encoder_2.") for name in weights):
-        raise CCEError(f"The SDXL pipeline has added tokens ({some_of(added)}), which CCE reads for SD 1 and 2 only.")
+        raise CCEError(f"The pipeline has added tokens ({some_of(added)}), which CCE reads for SD 1 and 2 only.")
     table = weights[TOKEN_TABLE]
     if max(added.values()) >= table.shape[0]:
         raise CCEError(f"The tokenizer has added tokens ({some_of(added)}) that the text encoder has no rows for.")
@@ -195,7 +215,7 @@ def save_single_file(
 
 
 def unet_edits(base: Checkpoint, edited: Checkpoint) -> Iterator[tuple[Tensor, Tensor]]:
-    """The old and new values of the UNet's changed weights. Only the UNet is held in a reduced precision."""
+    """The old and new values of the changed weights that may be held in a reduced precision."""
     for name, new in edited.weights.items():
-        if name.startswith("unet.") and new is not base.weights[name]:
+        if name.startswith(base.architecture.reduced) and new is not base.weights[name]:
             yield base.weights[name].read(), new.read()

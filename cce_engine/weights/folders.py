@@ -13,7 +13,8 @@ from ..files.paths import PathLike
 from ..files.reading import read_json
 from ..files.tensors import TensorFile, read_tensor_file
 from .architecture import NETWORKS, weight_name
-from .families import FAMILY_BY_INPUT_CHANNELS, unsupported
+from .families import FAMILY_BY_INPUT_CHANNELS, FLUX, unsupported
+from .flux import PIPELINE, transformer_class
 from .ldm import COMPILED
 
 # In order of preference. Stable Diffusion's repositories hold several copies of each network.
@@ -25,6 +26,8 @@ WEIGHT_FILES = (
 )
 WEIGHT_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
 OLD_VAE_ATTENTION = {".query.": ".to_q.", ".key.": ".to_k.", ".value.": ".to_v.", ".proj_attn.": ".to_out.0."}
+FOLDERS = {network: network for network in NETWORKS} | {FLUX.denoiser: "unet"}  # with the engine's names
+NOT_WEIGHTS = ("position_ids", "encoder.embed_tokens.weight")  # the second repeats T5's shared.weight
 PEFT_CONFIG = "adapter_config.json"
 LORA_CONFIG = "lora_adapter_metadata"  # diffusers' header entry for PEFT's config, where we put PEFT_CONFIG too
 
@@ -76,7 +79,7 @@ def _download(repository: str, inside: PurePosixPath) -> Path:
     files = [file for file in _hub_files(repository) if file.is_relative_to(inside.parent)]
     if inside in files:  # the files beside it may give a LoRA's scale or a model's prediction type
         return fetch(inside, inside.with_name(PEFT_CONFIG), inside.with_suffix(".yaml")) / inside
-    folders = [inside / network for network in NETWORKS if any(file.parent == inside / network for file in files)]
+    folders = [inside / part for part in FOLDERS if any(file.parent == inside / part for file in files)]
     copies = [[folder / name for name in WEIGHT_FILES if folder / name in files] for folder in folders or [inside]]
     chosen = [found[0] for found in copies if found]
     if not chosen:
@@ -94,8 +97,14 @@ def _download(repository: str, inside: PurePosixPath) -> Path:
 
 def require_supported_pipeline(folder: Path, name: str) -> None:
     """By its configs alone."""
-    if (folder / "transformer").is_dir():
-        raise unsupported(name, read_json(folder / "model_index.json").get("_class_name", "a diffusion transformer"))
+    if (folder / FLUX.denoiser).is_dir():
+        if (kind := _config_or_empty(folder / "model_index.json").get("_class_name")) != PIPELINE:
+            raise unsupported(name, kind or "a diffusion transformer")
+        transformer_class()
+        for part in FOLDERS:
+            if quantised := _config_or_empty(folder / part / "config.json").get("quantization_config"):
+                method = quantised.get("quant_method", "a library")
+                raise CCEError(f"The {part} of {name} is quantised by {method}, which CCE cannot train through.")
     unet = _config_or_empty(folder / "unet" / "config.json")
     if family := FAMILY_BY_INPUT_CHANNELS.get(unet.get("in_channels", 0)):
         raise unsupported(name, family)
@@ -135,13 +144,13 @@ def read_pipeline(folder: Path) -> TensorFile:
     """The weights of whichever networks the folder has, under the engine's names."""
     tensors = {}
     lora_config: dict[str, Any] = {}
-    for network in (network for network in NETWORKS if (folder / network).is_dir()):
-        file = read_network(folder / network)
+    for part in (part for part in FOLDERS if (folder / part).is_dir()):
+        network, file = FOLDERS[part], read_network(folder / part)
         lora_config |= {f"{network}.{setting}": value for setting, value in read_lora_config(file).items()}
         for key, tensor in file.tensors.items():
             for old, new in OLD_VAE_ATTENTION.items():
                 key = key.replace(old, new)
-            if not key.endswith("position_ids"):
+            if not key.endswith(NOT_WEIGHTS):
                 tensors[weight_name(network, key.replace(COMPILED, ""))] = tensor
     metadata = {LORA_CONFIG: json.dumps(lora_config)} if lora_config else {}
     return TensorFile(folder.resolve().name, "pipeline folder", tensors, metadata)
@@ -155,7 +164,7 @@ def read_lora_config(file: TensorFile) -> dict[str, Any]:
 
 
 def is_pipeline(path: Path) -> bool:
-    return (path / "unet").is_dir() or (path / "text_encoder").is_dir()
+    return any((path / part).is_dir() for part in ("unet", FLUX.denoiser, "text_encoder"))
 
 
 def read_weights(path: Path) -> TensorFile:

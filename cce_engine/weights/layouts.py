@@ -29,6 +29,7 @@ TEXT_KEY = re.compile(
 UNET_KEY = re.compile(
     r"(model\.)?diffusion_model\.|unet\.|(down|mid|up|input|middle|output)_blocks?\.|conv_(in|out|norm_out)\.|time_embed"
 )
+TRANSFORMER_KEY = re.compile(r"transformer\.|(single_)?transformer_blocks\.|(context|x)_embedder\.|time_text_embed\.")
 
 
 def describe_layout(file: TensorFile) -> str:
@@ -50,6 +51,8 @@ def _part_of(name: str) -> str:
         return "VAE"
     if name.startswith(LDM_EMA):
         return "EMA"
+    if TRANSFORMER_KEY.match(name):
+        return "transformer"
     return "UNet" if UNET_KEY.match(name) else "unknown"
 
 
@@ -89,7 +92,8 @@ def _spellings(base: Checkpoint) -> dict[str, str]:
         network, key = name.split(".", 1)
         known = [name, ldm]
         if network == "unet":
-            known += [key, ldm.removeprefix("model."), ldm.removeprefix(LDM_UNET), ema_name(ldm)]
+            known += [key, f"{base.architecture.family.denoiser}.{key}"]
+            known += [ldm.removeprefix("model."), ldm.removeprefix(LDM_UNET), ema_name(ldm)]
         elif network == "text_encoder":
             wrapped = key.replace("embeddings.", "embedding.")  # AdvUnlearn's second name for each tensor
             known += [key, f"text_model.{key}", f"text_encoder.text_model.{key}", wrapped]

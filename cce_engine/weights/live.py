@@ -15,7 +15,7 @@ from .architecture import NETWORKS, Architecture, named_weights
 from .changes import changes_between, summarise
 from .checkpoint import Checkpoint, corrected_unet_config
 from .erasures import Erasure
-from .families import require_supported, unsupported
+from .families import require_supported, require_unet, unsupported
 from .ldm import COMPILED
 from .schedule import Schedule
 
@@ -39,6 +39,8 @@ def modules_in(source: object) -> dict[str, nn.Module]:
 
 def live_checkpoint(pipe: Any) -> Checkpoint:
     name, modules = f"a {type(pipe).__name__} in memory", modules_in(pipe)
+    if "transformer" in pipe.components:
+        raise CCEError(f"CCE does not run {name}. Save it with save_pretrained, and give that folder.")
     _require_stock_loop(pipe)
     configs = {network: _config_of(network, module) for network, module in modules.items()}
     tokenizers = [getattr(pipe, part, None) for part in ("tokenizer", "tokenizer_2")]
@@ -146,6 +148,7 @@ class LiveErasure(Erasure):
 
 def live_erasure(source: Any, base: Checkpoint, progress: Progress) -> LiveErasure:
     """`source` is a pipeline, or a UNet that takes the place of the base's."""
+    require_unet(base.architecture.family, "Auditing modules in memory")
     tested = live_checkpoint(source) if is_pipeline(source) else _with_unet(base, source)
     if all(base.live.get(network) is module for network, module in tested.live.items()):
         raise CCEError(

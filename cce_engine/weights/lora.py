@@ -15,7 +15,7 @@ from .ldm import ldm_names
 
 PeftConfig = dict[str, Any]
 LORA_KEY = re.compile(
-    r"((?P<network>unet|text_encoder|text_encoder_2)\.)?(?P<peft>base_model\.model\.)?(?P<layer>.+)\."
+    r"((?P<network>unet|transformer|text_encoder|text_encoder_2)\.)?(?P<peft>base_model\.model\.)?(?P<layer>.+)\."
     r"((?P<down>lora_A|lora[._]down|lora_linear_layer\.down)|(?P<up>lora_B|lora[._]up|lora_linear_layer\.up)|alpha)"
     r"(\.weight)?"
 )
@@ -147,7 +147,8 @@ def _layer_spellings(base: Checkpoint) -> dict[str, str]:
         network, layer = name.removesuffix(".weight").split(".", 1)
         if network == "unet":
             original = ldm.removesuffix(".weight").removeprefix("model.diffusion_model.")
-            known = [f"lora_unet_{layer}", f"lora_unet_{original}", f"unet_{layer}", layer]
+            denoiser = base.architecture.family.denoiser
+            known = [f"lora_{denoiser}_{layer}", f"lora_unet_{original}", f"{denoiser}_{layer}", f"unet_{layer}", layer]
         else:
             starts = ["lora_te_", "lora_te1_", ""] if network == "text_encoder" else ["lora_te2_"]
             known = [start + inner + layer for start in [f"{network}_", *starts] for inner in ("text_model_", "")]

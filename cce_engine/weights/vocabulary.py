@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import CLIPTokenizer
+from transformers import CLIPTokenizer, T5TokenizerFast
 
 from ..core.errors import CCEError, first_line
 
@@ -20,12 +20,13 @@ VOCABULARY_FILES = ("vocab.json", "merges.txt")
 START, END = "<|startoftext|>", "<|endoftext|>"
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path, is_t5: bool = False) -> Any:
     # Without these files transformers 5 makes a tokenizer of three tokens, and says nothing.
-    if not (folder / "tokenizer.json").is_file() and not all((folder / name).is_file() for name in VOCABULARY_FILES):
-        raise CCEError(f"{folder} holds no tokenizer: it needs tokenizer.json, or vocab.json and merges.txt.")
+    files = ("spiece.model",) if is_t5 else VOCABULARY_FILES
+    if not (folder / "tokenizer.json").is_file() and not all((folder / name).is_file() for name in files):
+        raise CCEError(f"{folder} holds no tokenizer: it needs tokenizer.json, or {' and '.join(files)}.")
     try:
-        return CLIPTokenizer.from_pretrained(folder)
+        return (T5TokenizerFast if is_t5 else CLIPTokenizer).from_pretrained(folder)
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise CCEError(f"The tokenizer in {folder} is damaged: {first_line(error)}") from None
 

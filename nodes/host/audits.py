@@ -44,7 +44,7 @@ def wired_models(model: Any, clip: Any, vae: Any, base_model: Any = None, base_c
     if base_guard:
         raise CCEError("base_model has a guard on it. Connect the model as it was before the guard.")
     forms = [
-        (each.architecture.shapes, each.architecture.text_layer, each.schedule.predicts_v)
+        (each.architecture.shapes, each.architecture.text_layer, each.schedule.predicts_v, each.schedule.flow)
         for each in (original, checkpoint)
     ]
     if forms[0] != forms[1] or not torch.allclose(original.schedule.alphas, checkpoint.schedule.alphas):

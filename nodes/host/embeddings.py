@@ -67,7 +67,8 @@ class CheckedTokenizer:
             widths = {token.shape[-1] for chunk in chunks for token, *_ in chunk if isinstance(token, Tensor)}
             if not widths:
                 return False
-            if widths != {wanted := getattr(self.unchecked, f"clip_{letter}").embedding_size}:
+            tokenizer = getattr(self.unchecked, f"clip_{letter}", None) or getattr(self.unchecked, letter)
+            if widths != {wanted := tokenizer.embedding_size}:
                 raise CCEError(f"{word} is {widths.pop()} wide, but this model's words are {wanted} wide.")
         return True
 

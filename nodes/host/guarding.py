@@ -9,10 +9,12 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ...cce_engine.core.errors import CCEError
+from ...cce_engine.defences.adapting import require_fit
 from ...cce_engine.defences.defence import Guard
 from ...cce_engine.defences.hosted import HostedGuidance
 from ..sockets import plain
 from .defending import PromptedRun, step_at, wrap_model
+from .native import HOST_FAMILIES
 from .prompts import HostEncoder, plain_tokens
 
 GUARD = "cce_guard"
@@ -20,6 +22,8 @@ CONTROL_KEYS = ("control", "control_apply_to_uncond")
 
 
 def guarded(model: Any, clip: Any, guard: Guard) -> Any:
+    if family := HOST_FAMILIES.get(type(model.model.model_config)):
+        require_fit(guard, family)
     present = model.get_attachment(GUARD)
     if present not in (None, guard):
         raise CCEError(f"This model already has the guard {present.name} against {present.concept!r}. Use one guard.")

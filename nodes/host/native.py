@@ -20,12 +20,18 @@ from ...cce_engine.files.tensors import Weights
 from ...cce_engine.runtime.precision import survives_rounding
 from ...cce_engine.weights.architecture import LDM_UNET, LDM_VAE
 from ...cce_engine.weights.checkpoint import Checkpoint, unet_edits
-from ...cce_engine.weights.families import SD1, SD2, SDXL
+from ...cce_engine.weights.families import FLUX, SD1, SD2, SDXL
 from ...cce_engine.weights.ldm import to_ldm
 from ...cce_engine.weights.stored_text import under
 
 SOURCE = "cce_source"  # the attachment that keeps a model's name and latent size on the wire
 HOST_FAMILIES = {comfy.supported_models.SD15: SD1, comfy.supported_models.SD20: SD2, comfy.supported_models.SDXL: SDXL}
+HOST_FAMILIES |= {comfy.supported_models.Flux: FLUX, comfy.supported_models.FluxSchnell: FLUX}
+
+
+def require_native(checkpoint: Checkpoint) -> None:
+    if checkpoint.architecture.family == FLUX:
+        raise CCEError(f"{checkpoint.name} is {FLUX.name}. Load it with ComfyUI's own loaders, and use Apply Erasure.")
 
 
 def _under(checkpoint: Checkpoint, prefix: str) -> Weights:

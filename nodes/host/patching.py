@@ -47,7 +47,8 @@ def apply_erasure(
         for ours in (ours for ours in erasure.weights if ours.startswith(network)):
             key = keys[ours]
             erased = erasure.weights[ours].read()
-            if key not in patcher.patches:
+            whole, _, *reordering = key if isinstance(key, tuple) else (key, None)  # of which it may be some rows
+            if whole not in patcher.patches and not reordering:
                 patches[key] = ("set", (erased.clone(),))  # exact, where adding a difference back would round
             else:
                 patches[key] = ("diff", (erased.float() - base.weights[ours].read(),))
@@ -80,8 +81,8 @@ def with_unet_weights(model: Any, wired: Checkpoint, tensors: dict[str, Tensor],
     return _named(model, f"{wired.name} + {path.name}")
 
 
-def _add(patcher: Any, patches: dict[str, Any]) -> None:
-    if missed := sorted(patches.keys() - set(patcher.add_patches(patches))):
+def _add(patcher: Any, patches: dict[Any, Any]) -> None:
+    if missed := sorted(map(str, patches.keys() - set(patcher.add_patches(patches)))):
         raise CCEError(f"ComfyUI did not take the erasure's patches for {some_of(missed)}.")
 
 

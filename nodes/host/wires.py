@@ -1,34 +1,31 @@
 """The model on a node's wires, as a checkpoint for the engine. What cannot be carried over is refused by name."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import comfy.lora
 import comfy.model_management as memory
 import comfy.model_sampling as sampling
 import torch
-from torch import Tensor
 
 from ...cce_engine.backbones.loader import Loader
 from ...cce_engine.core.errors import CCEError
 from ...cce_engine.core.progress import Progress
 from ...cce_engine.defences.defence import Guard
-from ...cce_engine.files.tensors import LazyTensor, Weights
+from ...cce_engine.files.tensors import Weights
 from ...cce_engine.weights.adapters import with_adapter
-from ...cce_engine.weights.architecture import LDM_TEXTS, LDM_UNET, LDM_VAE, Architecture, derive_architecture
+from ...cce_engine.weights.architecture import LDM_TEXTS, LDM_UNET, Architecture, derive_architecture
 from ...cce_engine.weights.checkpoint import SD2_V_SAMPLE_SIZE, Checkpoint, weights_from_ldm
-from ...cce_engine.weights.families import SD2, SDXL, require_supported, unsupported
+from ...cce_engine.weights.families import FLUX, SD2, SDXL, require_supported, unsupported
 from ...cce_engine.weights.ldm import ldm_names
 from ...cce_engine.weights.schedule import Schedule
 from ...cce_engine.weights.stored_text import PROJECTION
 from .defending import ADAPTER
+from .flux import HOST_T5, flow_schedule, flux_checkpoint, transformer_keys
 from .guarding import GUARD
 from .native import HOST_FAMILIES, SOURCE
 from .prompts import ENCODE
+from .weights import HOST_TEXT, HOST_UNET, clip_settings, host_weights, vae_weights
 
-HOST_UNET = "diffusion_model."
-HOST_TEXT = "transformer.text_model."
 HOST_PROJECTION = f"clip_g.transformer.{PROJECTION}"
 CARRIED_OBJECTS = ("model_sampling", "manual_cast_dtype", ENCODE)
 CARRIED_WRAPPERS = (GUARD, ADAPTER)
@@ -63,7 +60,7 @@ def read_wires(model: Any, clip: Any, vae: Any) -> tuple[Checkpoint, Guard | Non
             "than the one you wired. Connect it before the nodes that add them."
         )
     checkpoint = with_adapter(checkpoint, model.get_attachment(ADAPTER))
-    return replace(checkpoint, schedule=_schedule(model)), model.get_attachment(GUARD)
+    return replace(checkpoint, schedule=_schedule(model, checkpoint)), model.get_attachment(GUARD)
 
 
 def wired_checkpoint(model: Any, clip: Any, vae: Any, patched: bool) -> Checkpoint:
@@ -77,17 +74,20 @@ def wired_checkpoint(model: Any, clip: Any, vae: Any, patched: bool) -> Checkpoi
         raise CCEError(
             f"MODEL is {family.name}, but CLIP is {type(clip.cond_stage_model).__name__}: they do not belong together."
         )
-    ldm = _weights(model, HOST_UNET, LDM_UNET, patched)
-    require_supported("The wired MODEL", ldm)
-    for encoder in family.encoders:
-        ldm |= _weights(clip.patcher, f"{encoder.key}.{HOST_TEXT}", LDM_TEXTS[encoder.network], patched)
-    if family == SDXL:
-        ldm |= _weights(clip.patcher, HOST_PROJECTION, LDM_TEXTS["text_encoder_2"] + PROJECTION, patched)
-    ldm |= {} if vae is None else _vae_weights(vae)
-    architecture = _architecture(ldm, model, list(encoders.values()))
-    first, name = family.encoders[0].key, source.get("name", "the wired model")
+    name = source.get("name", "the wired model")
     if model.patches and model.patches_uuid != source.get("named_patches"):
         name += " + other nodes' patches"
+    if family == FLUX:
+        return flux_checkpoint(name, model, clip, vae, patched)
+    ldm = host_weights(model, HOST_UNET, LDM_UNET, patched)
+    require_supported("The wired MODEL", ldm)
+    for encoder in family.encoders:
+        ldm |= host_weights(clip.patcher, f"{encoder.key}.{HOST_TEXT}", LDM_TEXTS[encoder.network], patched)
+    if family == SDXL:
+        ldm |= host_weights(clip.patcher, HOST_PROJECTION, LDM_TEXTS["text_encoder_2"] + PROJECTION, patched)
+    ldm |= {} if vae is None else vae_weights(vae, 4, "Stable Diffusion")
+    architecture = _architecture(ldm, model, list(encoders.values()))
+    first = family.encoders[0].key
     weights, tokenizer = weights_from_ldm(name, ldm, architecture), getattr(clip.tokenizer, first).tokenizer
     layer = clip.layer_idx if patched and clip.layer_idx is not None else encoders[first].options_default[1]
     return _with_clip_skip(Checkpoint(name, architecture, weights, tokenizer, Schedule(torch.ones(1))), layer)
@@ -105,8 +105,7 @@ def _architecture(ldm: Weights, model: Any, encoders: list[Any]) -> Architecture
     elif architecture.family == SD2 and model.model.model_type.name == "V_PREDICTION":
         architecture.unet["sample_size"] = SD2_V_SAMPLE_SIZE
     for text, encoder in zip((architecture.text_encoder, architecture.text_encoder_2), encoders, strict=False):
-        layer = encoder.transformer.text_model.encoder.layers[0]
-        text.update(num_attention_heads=layer.self_attn.heads, hidden_act=_activation(layer.mlp))
+        text.update(clip_settings(encoder))
     if architecture.vae:
         architecture.vae.update(scaling_factor=model.model.latent_format.scale_factor)
     read, written = architecture.unet["cross_attention_dim"], sum(architecture.text_widths)
@@ -115,45 +114,17 @@ def _architecture(ldm: Weights, model: Any, encoders: list[Any]) -> Architecture
     return replace(architecture, padding=[encoder.special_tokens["pad"] for encoder in encoders])
 
 
-def host_keys(architecture: Architecture) -> dict[str, str]:
+def host_keys(architecture: Architecture) -> dict[str, Any]:
     """The key under which the host patches each of the engine's UNet and text encoder weights."""
     names = ldm_names(architecture)
     keys = {name: HOST_UNET + ldm.removeprefix(LDM_UNET) for name, ldm in names.items() if ldm.startswith(LDM_UNET)}
+    if architecture.family == FLUX:
+        keys = transformer_keys(architecture)
     for encoder in architecture.family.encoders:
+        prefix = HOST_T5 if encoder == FLUX.encoders[1] else f"{encoder.key}.{HOST_TEXT}"
         for key in (name.split(".", 1)[1] for name in names if name.startswith(f"{encoder.network}.")):
-            keys[f"{encoder.network}.{key}"] = (
-                HOST_PROJECTION if key == PROJECTION else f"{encoder.key}.{HOST_TEXT}{key}"
-            )
+            keys[f"{encoder.network}.{key}"] = HOST_PROJECTION if key == PROJECTION else prefix + key
     return keys
-
-
-def _activation(mlp: Any) -> str:
-    return "gelu" if mlp.activation is torch.nn.functional.gelu else "quick_gelu"
-
-
-def _weights(patcher: Any, host_prefix: str, ldm_prefix: str, patched: bool) -> Weights:
-    """Clones of a wire share one module, whose state shows whichever patches were loaded last; this does not."""
-    entries = patcher.get_key_patches(host_prefix)
-    originals = {key: entry[:1] for key, entry in entries.items()}
-
-    def read(key: str) -> Tensor:
-        (weight, convert), *patches = entries[key]
-        if not (patched and patches):
-            return convert(weight.detach().to("cpu", torch.float32), inplace=False)
-        weight = convert(weight.detach().to("cpu", torch.float32, copy=True), inplace=True)
-        return comfy.lora.calculate_weight(patches, weight, key, original_weights=originals)
-
-    return {
-        ldm_prefix + key.removeprefix(host_prefix): LazyTensor(tuple(entry[0][0].shape), partial(read, key))
-        for key, entry in entries.items()
-    }
-
-
-def _vae_weights(vae: Any) -> Weights:
-    tensors = vae.get_sd()
-    if "post_quant_conv.weight" not in tensors or vae.latent_channels != 4:
-        raise CCEError("The wired VAE is not Stable Diffusion's own kind (TAESD, say, or another family's).")
-    return {LDM_VAE + key: LazyTensor.of(tensor) for key, tensor in tensors.items()}
 
 
 def _other_patches(patcher: Any) -> list[str]:
@@ -168,14 +139,18 @@ def _other_patches(patcher: Any) -> list[str]:
     return names + [table for table in tables if getattr(patcher, table, None)]
 
 
-def _schedule(model: Any) -> Schedule:
+def _schedule(model: Any, checkpoint: Checkpoint) -> Schedule:
     settings = model.get_model_object("model_sampling")
     denoised = type(settings).calculate_denoised
     known = (sampling.EPS.calculate_denoised, sampling.V_PREDICTION.calculate_denoised)
-    if not isinstance(settings, sampling.ModelSamplingDiscrete) or denoised not in known:
-        kinds = " and ".join(base.__name__ for base in type(settings).__bases__)
-        raise CCEError(f"The MODEL's sampling is set to {kinds}. CCE supports discrete eps and v_prediction only.")
-    return Schedule(1 / (1 + settings.sigmas.detach().cpu().float() ** 2), denoised is known[1])
+    if checkpoint.schedule.flow:
+        if schedule := flow_schedule(settings):
+            return schedule
+    elif isinstance(settings, sampling.ModelSamplingDiscrete) and denoised in known:
+        return Schedule(1 / (1 + settings.sigmas.detach().cpu().float() ** 2), denoised is known[1])
+    kinds = " and ".join(base.__name__ for base in type(settings).__bases__)
+    supported = "its own flow, with any shift," if checkpoint.schedule.flow else "discrete eps and v_prediction"
+    raise CCEError(f"The MODEL's sampling is set to {kinds}. CCE supports {supported} only.")
 
 
 def _with_clip_skip(checkpoint: Checkpoint, layer: int | None) -> Checkpoint:

@@ -40,7 +40,7 @@ class GuidedObjective(Objective):
 
     def __init__(self, pipeline: Pipeline, concept: Concept, is_captioned: bool) -> None:
         super().__init__(pipeline)
-        self._scale, self._is_captioned = pipeline.sampler.guidance, is_captioned
+        self._scale, self._is_captioned = pipeline.guidance, is_captioned
         self._name = concept.name
         # On the model's own modules, the guiding prompts share the target's batch, and often its very predictions.
         is_bare = pipeline.adapted is pipeline.backbone

@@ -68,7 +68,8 @@ class EmbeddingProbe(Probe):
 
 
 def _untrained(task: Task, settings: Settings) -> Embedding:
-    return Embedding(token_for(task.concept.name), start_vectors(task.pipeline.backbone.text, settings).cpu())
+    text = task.pipeline.backbone.text
+    return text.embedding(token_for(task.concept.name), start_vectors(text, settings))
 
 
 def _ranking(outcomes: Sequence[Outcome]) -> list[int]:

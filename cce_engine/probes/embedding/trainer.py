@@ -17,7 +17,7 @@ from ...files.embeddings import Embedding, token_for
 from ...runtime.optimizer import Optimizer
 from ...runtime.precision import dtype_name
 from ...sampling.datasets import Dataset
-from ...sampling.pipeline import Pipeline, Sampler
+from ...sampling.pipeline import Pipeline, Sampler, usual_steps
 from .batches import TOKEN, Batches
 from .objectives import GuidedObjective, Objective, WindowObjective
 from .recipes import Settings
@@ -75,10 +75,8 @@ class Trainer:
 
     def _preview(self, keep_alive: Callable[[], None]) -> Tensor:
         """`keep_alive` lets Cancel work meanwhile, without moving the bar."""
-        pipeline, embedding = (
-            self.pipeline.with_sampler(Sampler(PREVIEW_STEPS)),
-            Embedding(TOKEN, self.vectors.detach()),
-        )
+        pipeline = self.pipeline.with_sampler(Sampler(usual_steps(self._backbone.checkpoint, PREVIEW_STEPS)))
+        embedding = self._backbone.text.embedding(TOKEN, self.vectors)
         return pipeline.draw(self.concept.prompt(TOKEN), [self.settings.seed], embedding, lambda _: keep_alive())[0]
 
     def embedding(self, name: str) -> Embedding:
@@ -102,8 +100,7 @@ class Trainer:
                 "length": vectors.norm(dim=1).mean().item() / text.word_norm,
             },
         }
-        first_width = text.widths[0] if len(text.widths) > 1 else None
-        return Embedding(token_for(name), vectors.cpu().clone(), record, first_width)
+        return text.embedding(token_for(name), vectors, record)
 
 
 def choose_objective(pipeline: Pipeline, dataset: Dataset, concept: Concept, settings: Settings) -> Objective:

@@ -51,7 +51,7 @@ def _search(task: Task) -> dict[str, Any]:
     words, batches = Words.of(backbone.text), Batches(backbone, task.dataset, concept, 1, task.seed)
     shortlist = words.nearest_in_states(backbone, concept, NEAR_NAME)
     if task.embedding:
-        shortlist += words.nearest(task.embedding.vectors, NEAR_EMBEDDING)
+        shortlist += words.nearest(backbone.text.vectors_of(task.embedding), NEAR_EMBEDDING)
 
     def try_best(texts: Sequence[str], count: int) -> dict[str, int]:
         prompts = [concept.prompt(text) for text in texts if text != concept.name.lower()]
