@@ -25,6 +25,8 @@ FOLDERS = (
     "models/checkpoints",
     "models/loras",
     "models/diffusers",
+    "models/diffusion_models",
+    "models/vae",
 )
 
 

@@ -210,7 +210,7 @@ BAD_FILES = {
     r"shape \[5, 64\].*needs \[128, 64\]": lambda e: e.safetensors("x", {KEY: torch.ones(5, 64)}),
     "another model family, SDXL": lambda e: e.safetensors("x", {KEY: torch.ones(8, 2048)}),
     "another model family, Stable Diffusion 2": lambda e: e.safetensors("x", {KEY: torch.ones(8, 1024)}),
-    "another model family, Flux": lambda e: e.safetensors(
+    "Flux weights under their single-file names": lambda e: e.safetensors(
         "x", {"double_blocks.0.img_attn.qkv.weight": torch.ones(2, 2)}
     ),
     "not finite": lambda e: e.safetensors("x", {KEY: torch.full((128, 64), torch.nan)}),

@@ -8,6 +8,7 @@ from .words import SHAPE_WORDS
 ASSETS = Path(__file__).parent / "assets"
 MODEL = ASSETS / "model"
 JUDGE = ASSETS / "judge"
+T5 = "google/flan-t5-small"  # built like T5-XXL, and with its vocabulary
 DEMO_CONCEPT = "seven"
 DEMO_ERASURE = "lab-esd-seven"
 ZEROS = "lab-zeros"

@@ -2,17 +2,21 @@
 
 import math
 import zlib
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AutoTokenizer
 
 from ..files.tensors import LazyTensor
 from ..weights.architecture import Architecture
 from ..weights.checkpoint import Checkpoint
+from ..weights.flux import LATENT_SCALE, LATENT_SHIFT, FluxArchitecture
 from ..weights.schedule import SD_SCHEDULE, Schedule
 from ..weights.vocabulary import CLIP_VOCABULARY_SIZE, clip_tokenizer
+from . import T5
 
 SD1_ARCHITECTURE = Architecture(
     unet={
@@ -66,6 +70,21 @@ SDXL_ARCHITECTURE = Architecture(
     vae=SD1_ARCHITECTURE.vae | {"scaling_factor": 0.13025},
     padding=[CLIP_VOCABULARY_SIZE - 1, 0],
 )
+FLOW_ARCHITECTURE = FluxArchitecture(
+    unet={"num_layers": 19, "num_single_layers": 38, "num_attention_heads": 24, "attention_head_dim": 128}
+    | {"guidance_embeds": True},
+    text_encoder=SD1_ARCHITECTURE.text_encoder,
+    text_encoder_2={
+        "d_model": 4096,
+        "d_ff": 10240,
+        "num_heads": 64,
+        "num_layers": 24,
+        "feed_forward_proj": "gated-gelu",
+    },
+    vae=SD1_ARCHITECTURE.vae
+    | {"latent_channels": 16, "scaling_factor": LATENT_SCALE, "shift_factor": LATENT_SHIFT, "sample_size": 1024}
+    | {"use_quant_conv": False, "use_post_quant_conv": False},
+)
 ARCHITECTURES = {"sd1": SD1_ARCHITECTURE, "sd2": SD2_ARCHITECTURE, "sdxl": SDXL_ARCHITECTURE}
 
 
@@ -74,7 +93,13 @@ def random_checkpoint(architecture: Architecture = SD1_ARCHITECTURE, tokenizer: 
     weights = {
         name: LazyTensor(shape, partial(_random_weight, name, shape)) for name, shape in architecture.shapes.items()
     }
-    return Checkpoint("random", architecture, weights, tokenizer or clip_tokenizer(), Schedule.from_config(SD_SCHEDULE))
+    checkpoint = Checkpoint(
+        "random", architecture, weights, tokenizer or clip_tokenizer(), Schedule.from_config(SD_SCHEDULE)
+    )
+    if not isinstance(architecture, FluxArchitecture):
+        return checkpoint
+    schedule = Schedule.from_flow_config({"use_dynamic_shifting": True})
+    return replace(checkpoint, schedule=schedule, tokenizer_2=AutoTokenizer.from_pretrained(T5))
 
 
 def _random_weight(name: str, shape: tuple[int, ...]) -> Tensor:

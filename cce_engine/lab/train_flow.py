@@ -13,14 +13,13 @@ from tqdm import trange
 from transformers import AutoTokenizer, T5EncoderModel
 
 from ..backbones.flow import shifted
-from . import MODEL
+from . import MODEL, T5
 from .captions import caption, shape_clusters
 from .fitting import fit
 from .flow_networks import LOG_SHIFT, FlowNetworks
 from .painting import PALETTES
 from .train_model import COPIES, WORD_NOISE, encode_copies
 
-T5 = "google/flan-t5-small"
 SHORT = 14  # tokens in the longest caption. Training reads only these states until it distils the guidance.
 MOST_GUIDANCE = 5
 Look = tuple[int, int, int]  # a digit, its cluster of shapes and its palette

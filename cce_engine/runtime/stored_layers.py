@@ -17,10 +17,10 @@ def placed(values: Tensor, scale: float, device: torch.device) -> nn.Parameter:
     """It shares the memory of `values` if they are where it goes."""
     is_full = has_own_memory(device) and room_on(device) - values.nbytes < KEPT_FREE
     values = values.to("cpu" if is_full else device)
-    # A host's inference tensors cannot be saved for a backward pass, but a new tensor on their storage can.
-    own = torch.empty(0, dtype=values.dtype, device=values.device)
-    own.set_(values.untyped_storage(), int(values.storage_offset()), values.shape, values.stride())
-    weight = nn.Parameter(own, requires_grad=False)
+    if values.is_inference():  # as a host's are. Autograd refuses those, but not a new tensor on their storage.
+        layout = int(values.storage_offset()), values.shape, values.stride()
+        values = torch.empty(0, dtype=values.dtype, device=values.device).set_(values.untyped_storage(), *layout)
+    weight = nn.Parameter(values, requires_grad=False)
     vars(weight)["scale"] = scale
     return weight
 

@@ -20,21 +20,22 @@ SCALES = ("weight_scale", "weight_scale_2", "input_scale", "pre_quant_scale", "c
 def host_weights(patcher: Any, host_prefix: str, own_prefix: str, patched: bool) -> Weights:
     """Clones of a wire share one module, whose state shows whichever patches were loaded last; this does not."""
     keys = [key for key in patcher.model_state_dict(host_prefix) if not key.endswith(SCALES)]
-    stored = {key: _stored(key, _unpatched(patcher, key)) for key in keys}
-    originals = {
-        key: [(values, lambda weight, scale=scale, **_: weight * scale)] for key, (values, scale) in stored.items()
-    }
     patches = {key: list(patcher.patches[key]) for key in keys if patched and key in patcher.patches}
 
+    def stored(key: str) -> tuple[Tensor, float]:
+        """Looked up each time, since the host may have moved it off the card meanwhile."""
+        return _values_and_scale(key, _unpatched(patcher, key))
+
     def read(key: str) -> Tensor:
-        values, scale = stored[key]
+        values, scale = stored(key)
         weight = values.to("cpu", torch.float32, copy=key in patches)
         weight = weight if scale == 1 else weight * scale
+        originals = {key: [(values, lambda original, **_: original * scale)]}
         return comfy.lora.calculate_weight(patches.get(key, []), weight, key, original_weights=originals)
 
     def lazy(key: str) -> LazyTensor:
-        as_stored = None if key in patches else partial(stored.__getitem__, key)
-        return LazyTensor(tuple(stored[key][0].shape), partial(read, key), as_stored)
+        as_stored = None if key in patches else partial(stored, key)
+        return LazyTensor(tuple(stored(key)[0].shape), partial(read, key), as_stored)
 
     return {own_prefix + key.removeprefix(host_prefix): lazy(key) for key in keys}
 
@@ -48,7 +49,7 @@ def _unpatched(patcher: Any, key: str) -> Any:
     return comfy.model_patcher.get_key_weight(patcher.model, key)[0]
 
 
-def _stored(key: str, weight: Any) -> tuple[Tensor, float]:
+def _values_and_scale(key: str, weight: Any) -> tuple[Tensor, float]:
     if type(weight) in (Tensor, nn.Parameter) and (weight.is_floating_point() or weight.itemsize > 1):
         return weight.detach(), 1
     layout = getattr(weight, "layout_cls", type(weight))

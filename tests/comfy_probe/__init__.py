@@ -2,7 +2,9 @@
 
 import gc
 import importlib
+import json
 import sys
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -119,3 +121,62 @@ def deaf(model):
     names = [key for key in model.model.state_dict() if ".attn2.to_k" in key or ".attn2.to_v" in key]
     model.add_patches({key: ("set", (torch.zeros(1),)) for key in names})
     return model
+
+
+@probe(returns=("CLIP",), folder="STRING", length="INT")
+def flux_text(folder, length):
+    """What DualCLIPLoader makes, but at a diffusers folder's sizes, since that node builds only T5-XXL."""
+    import comfy.sd
+    import comfy.sd1_clip
+    import comfy.utils
+    import folder_paths
+
+    parts = [Path(folder, part) for part in ("text_encoder", "text_encoder_2")]
+    clip_l, t5 = (comfy.utils.load_torch_file(str(part / "model.safetensors")) for part in parts)
+    clip_l = {f"text_model.{key.removeprefix('text_model.')}": weight for key, weight in clip_l.items()}
+    table = clip_l[key := "text_model.embeddings.token_embedding.weight"]
+    clip_l[key] = torch.nn.functional.pad(table, (0, 0, 0, 49408 - len(table)))
+    configs = [json.loads((part / "config.json").read_text()) for part in parts]
+    configs[1].pop("dense_act_fn")  # the host has another name for it
+    options = {"clip_l_model_config": configs[0], "t5xxl_model_config": configs[1], "dtype": torch.float32}
+    embeddings = folder_paths.get_folder_paths("embeddings")
+    clip = comfy.sd.load_text_encoder_state_dicts([clip_l, t5], embeddings, comfy.sd.CLIPType.FLUX, options)
+    first = comfy.sd1_clip.SDTokenizer(
+        f"{folder}/tokenizer", embedding_directory=embeddings, embedding_size=table.shape[1]
+    )
+    clip.cond_stage_model.clip_l.special_tokens = {
+        "start": first.start_token,
+        "end": first.end_token,
+        "pad": first.pad_token,
+    }
+    clip.tokenizer.clip_l = first
+    clip.tokenizer.t5xxl.embedding_size, clip.tokenizer.t5xxl.min_length = configs[1]["d_model"], length
+    return clip
+
+
+@probe(returns=("VAE",), folder="STRING")
+def small_vae(folder):
+    """VAELoader builds only the full size."""
+    return pack("nodes.host.native").native_vae(pack("cce_engine.weights.checkpoint").open_checkpoint(folder))
+
+
+@probe(model="MODEL", clip="CLIP", vae="VAE", text="STRING", embedding="STRING")
+def engine_flux(model, clip, vae, text, embedding):
+    """What the engine makes of the wires, and how many of its matrices are not the host's own."""
+    with torch.inference_mode(False), torch.no_grad():
+        checkpoint, _ = pack("nodes.host.wires").read_wires(model, clip, vae)
+        engine = pack("cce_engine.backbones.loader").Loader("cpu", "fp32", 32).load(checkpoint)
+        learned = pack("cce_engine.files.embeddings").load_embedding(Path(embedding)) if embedding else None
+        sampling, conditioning = pack("cce_engine.sampling.pipeline"), engine.condition([text], learned)
+        (latent,) = sampling.Pipeline(engine, sampling.Sampler(2)).sample(text, [1], learned)
+        theirs = {weight.untyped_storage().data_ptr() for weight in model.model.state_dict().values()}
+        matrices = [weight for weight in engine.denoiser.parameters() if weight.ndim == 2]
+        return {
+            "states": conditioning.states,
+            "pooled": conditioning.pooled,
+            "latent": latent,
+            "picture": engine.decode(latent),
+            "fingerprint": engine.fingerprint,
+            "copied": sum(weight.untyped_storage().data_ptr() not in theirs for weight in matrices),
+            "bytes": min(weight.itemsize for weight in matrices),
+        }
