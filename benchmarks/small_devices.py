@@ -53,7 +53,7 @@ CASES = {
 }
 
 
-def count(case: Case) -> dict[str, int]:
+def count(case: Case, checkpoint: Checkpoint | None = None) -> dict[str, int]:
     """Each stage's peak in bytes, with the engine told of no more room than the limit."""
     backward = Optimizer._backward
 
@@ -69,7 +69,7 @@ def count(case: Case) -> dict[str, int]:
         patch.multiple("cce_engine.backbones.loader", tensor_digest=_no_digest, fingerprint_of=_no_digest),
     ):
         before, peaks = card.used, {}
-        stages = case.stages(_without_values(case.family), DEVICE, case.dtype)
+        stages = case.stages(checkpoint or _without_values(case.family), DEVICE, case.dtype)
         for stage in islice(stages, case.stage_count):
             peaks[stage], card.peak = card.peak - before, card.used
     return peaks

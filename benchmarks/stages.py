@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from cce_engine.backbones.loader import Loader
+from cce_engine.backbones.student import is_cross_attention
 from cce_engine.core.concepts import Concept
 from cce_engine.core.domain import GENERAL
 from cce_engine.core.progress import silent
@@ -34,13 +35,18 @@ Stages = Callable[[Checkpoint, torch.device, str], Iterator[str]]
 
 
 def audit_stages(checkpoint: Checkpoint, device: torch.device, dtype: str) -> Iterator[str]:
-    """The worst case: an erasure of every UNet tensor, SLD on top of it, and all three judging networks."""
+    """The worst case: an erasure of every UNet tensor, SLD on top of it, and all three judging networks.
+
+    A distilled model has no guard, and ESD-x's erasure, which is the largest that is published for one.
+    """
+    is_distilled = checkpoint.architecture.family.is_distilled
     resnet, dinov2, _clip = _judges(device)
     loader = Loader(str(device), dtype)
     edits = {name: replace(lazy) for name, lazy in checkpoint.weights.items() if name.startswith("unet.")}
+    edits = {name: lazy for name, lazy in edits.items() if is_cross_attention(name) or not is_distilled}
     tested, base = loader.load(replace(checkpoint, weights=checkpoint.weights | edits)), loader.load(checkpoint)
     yield "Loading"
-    pipeline = replace(guarded(tested, "sld-medium"), sampler=Sampler(1))
+    pipeline = replace(Pipeline(tested) if is_distilled else guarded(tested, "sld-medium"), sampler=Sampler(1))
     for each in (Pipeline(base, Sampler(1)), pipeline):
         pictures = next(each.draw_batches(CONCEPT.prompt(), range(PICTURES_AT_ONCE)))
         side = min(224, tested.resolution)

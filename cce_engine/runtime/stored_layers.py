@@ -33,9 +33,10 @@ def use_stored_layers(network: nn.Module) -> None:
 
 class StoredLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and any(part.requires_grad for part in self.parameters()):
-            return F.linear(x, _converted(self.weight, x), self.bias)
-        return _FrozenProduct.apply(x, self.weight, self.bias)
+        weight, bias = self.weight, self.bias
+        if weight.requires_grad or (bias is not None and bias.requires_grad):
+            return F.linear(x, _converted(weight, x), bias)
+        return _FrozenProduct.apply(x, weight, bias)
 
 
 class _FrozenProduct(torch.autograd.Function):

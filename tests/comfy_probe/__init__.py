@@ -138,7 +138,7 @@ def flux_text(folder, length):
     clip_l[key] = torch.nn.functional.pad(table, (0, 0, 0, 49408 - len(table)))
     configs = [json.loads((part / "config.json").read_text()) for part in parts]
     configs[1].pop("dense_act_fn")  # the host has another name for it
-    options = {"clip_l_model_config": configs[0], "t5xxl_model_config": configs[1], "dtype": torch.float32}
+    options = {"model_config": configs[0], "t5xxl_model_config": configs[1], "dtype": torch.float32}
     embeddings = folder_paths.get_folder_paths("embeddings")
     clip = comfy.sd.load_text_encoder_state_dicts([clip_l, t5], embeddings, comfy.sd.CLIPType.FLUX, options)
     first = comfy.sd1_clip.SDTokenizer(
