@@ -16,7 +16,7 @@ from cce_engine.lab.full_size import ARCHITECTURES, random_checkpoint
 from cce_engine.runtime.optimizer import Optimizer
 from cce_engine.weights.checkpoint import Checkpoint
 
-from .stages import Stages, audit_stages, sa_stages
+from .stages import Stages, audit_stages, hardening_stages, sa_stages
 from .tables import header, row
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -50,6 +50,7 @@ CASES = {
     "sdxl": Case("SDXL audit", "sdxl", "fp16", 12),
     "sdxl in fp32": Case("SDXL audit", "sdxl", "fp32", 24),
     "sa": Case("SA on all of SD 1.x's UNet", "sd1", "fp16", 24, stages=sa_stages),
+    "hardening": Case("SD 1.x hardening", "sd1", "fp16", 16, stages=hardening_stages),
 }
 
 

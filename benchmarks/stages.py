@@ -1,18 +1,22 @@
-"""The parts of an audit, and of SA, that need most memory. Each is the engine's own code, cut to a step or two."""
+"""The parts of an audit, of SA and of hardening that need most memory. Each is the engine's own code, cut to a step or two."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 
+from cce_engine.auditing.hardening.eraser import ReplayEraser, frozen_student
+from cce_engine.backbones.backbone import Backbone
 from cce_engine.backbones.loader import Loader
+from cce_engine.core.choices import USUAL_ROUNDS
 from cce_engine.core.concepts import Concept
 from cce_engine.core.domain import GENERAL
 from cce_engine.core.progress import silent
 from cce_engine.erasers.job import Job
-from cce_engine.erasers.methods import METHODS
+from cce_engine.erasers.methods import HARDENING, METHODS
 from cce_engine.files.examples import Examples
 from cce_engine.judges.pretrained import PICTURES_AT_ONCE
 from cce_engine.probes import fine_tune
@@ -36,9 +40,7 @@ Stages = Callable[[Checkpoint, torch.device, str], Iterator[str]]
 def audit_stages(checkpoint: Checkpoint, device: torch.device, dtype: str) -> Iterator[str]:
     """The worst case: an erasure of every UNet tensor, SLD on top of it, and all three judging networks."""
     resnet, dinov2, _clip = _judges(device)
-    loader = Loader(str(device), dtype)
-    edits = {name: replace(lazy) for name, lazy in checkpoint.weights.items() if name.startswith("unet.")}
-    tested, base = loader.load(replace(checkpoint, weights=checkpoint.weights | edits)), loader.load(checkpoint)
+    tested, base = _erased_and_base(checkpoint, device, dtype)
     yield "Loading"
     pipeline = replace(guarded(tested, "sld-medium"), sampler=Sampler(1))
     for each in (Pipeline(base, Sampler(1)), pipeline):
@@ -64,6 +66,35 @@ def sa_stages(checkpoint: Checkpoint, device: torch.device, dtype: str) -> Itera
     settings = replace(METHODS["sa"].published, steps=UPDATES, pictures=1, sampling_steps=1)
     METHODS["sa"].erase(Job(base, Concept("a clown", "identity"), GENERAL.templates["identity"], settings, 0, silent))
     yield "Erasing"
+
+
+def hardening_stages(checkpoint: Checkpoint, device: torch.device, dtype: str) -> Iterator[str]:
+    """One round, from an erasure of every UNet tensor, beside the two judging networks that it may need."""
+    _networks = _judges(device)[:2]
+    tested, base = _erased_and_base(checkpoint, device, dtype)
+    job = Job(base, CONCEPT, GENERAL.templates["object"], replace(HARDENING, steps=UPDATES), 0, silent)
+    latents, prompts = torch.zeros(HARDENING.pictures, *base.latent_shape), job.kept_prompts[: HARDENING.pictures]
+    with patch("cce_engine.auditing.hardening.eraser.REPLAYS_A_PICTURE", 1):
+        eraser = ReplayEraser(job, latents, prompts)
+    student = frozen_student(tested, {}, HARDENING)
+    pipeline, dataset = (
+        Pipeline(student.backbone, Sampler(1)),
+        Dataset(latents[:, None].expand(-1, 2, -1, -1, -1), (), job.templates),
+    )
+    trainer = Trainer(pipeline, dataset, CONCEPT, Settings(vectors=32, steps=1, batch_size=4))
+    trainer.run()
+    pipeline.draw(CONCEPT.prompt(), range(PICTURES_AT_ONCE))
+    routes = [trainer.embedding("found")] * 3 * (USUAL_ROUNDS + 1)
+    del trainer
+    yield "Searching"
+    eraser.erase(job, student, routes, latents)
+    yield "Erasing"
+
+
+def _erased_and_base(checkpoint: Checkpoint, device: torch.device, dtype: str) -> tuple[Backbone, Backbone]:
+    loader = Loader(str(device), dtype)
+    edits = {name: replace(lazy) for name, lazy in checkpoint.weights.items() if name.startswith("unet.")}
+    return loader.load(replace(checkpoint, weights=checkpoint.weights | edits)), loader.load(checkpoint)
 
 
 def _judges(device: torch.device) -> list[Any]:

@@ -4,6 +4,7 @@ from .audit import CCEAudit
 from .check import CCECheck
 from .erase import CCEErase
 from .guards import CCEGuidedSampler, CCENegativePrompt, CCESafeLatentDiffusion
+from .harden import CCEHarden
 from .invert import CCEInvert
 from .loaders import CCEApplyErasure, CCELoadErasedCheckpoint, CCELoadImages
 
@@ -15,6 +16,7 @@ _TITLES = {
     CCEAudit: "Audit Erasure (CCE)",
     CCECheck: "Check (CCE)",
     CCEErase: "Erase Concept (CCE)",
+    CCEHarden: "Harden Erasure (CCE)",
     CCENegativePrompt: "Negative Prompt Guard (CCE)",
     CCESafeLatentDiffusion: "Safe Latent Diffusion (CCE)",
     CCEGuidedSampler: "Guarded KSampler (CCE)",

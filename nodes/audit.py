@@ -146,7 +146,7 @@ class CCEAudit(Node):
             Setup.of(*models.load(loader), plan, domain),
             erasure_on(wires["model"], wires.get("base_model")),
         )
-        report = run_audit(setup, audit_folder(setup), progress, erasure, judging=judging)
+        report = run_audit(setup, audit_folder(plan.concept.name, setup.identity), progress, erasure, judging=judging)
         grid, page = report.grid(), report.folder / "report.html"
         save_png(grid, report.folder / "grid.png", overwrite=True)
         summary = f"{report.summary()}\nThe report is in output/cce/{report.folder.name}."

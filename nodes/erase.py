@@ -1,16 +1,20 @@
 """The eraser node."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..cce_engine.core.choices import ERASURE_METHODS, MAX_BATCH, MAX_EXAMPLES, MAX_STEPS
+from ..cce_engine.files.host_folders import find
 from . import sockets
 from .host import listings
 from .host.engine import engine_node
 from .host.progress import host_progress
 from .host.saving import require_writable, save_once
 from .sockets import Inputs, Node, advanced, menu, plain, real, shown, text, whole, wire
+
+NO_EMBEDDING = "none"
 
 
 class CCEErase(Node):
@@ -44,8 +48,17 @@ class CCEErase(Node):
                 "pictures": advanced(whole(0, 0, MAX_EXAMPLES, "Training pictures to draw. 0: the method's own.")),
                 "resolution": sockets.RESOLUTION,
                 "dtype": sockets.DTYPE,
+                "embedding": advanced(
+                    menu(
+                        [NO_EMBEDDING, *listings.embeddings()], "An embedding to erase in place of the concept's name."
+                    )
+                ),
             },
         }
+
+    @classmethod
+    def files_read(cls, inputs: dict[str, Any]) -> list[Path | None]:
+        return [listings.embeddings().get(inputs.get("embedding", NO_EMBEDDING))]
 
     @engine_node
     def run(
@@ -59,11 +72,13 @@ class CCEErase(Node):
         preserve: str = "",
         resolution: int = 0,
         dtype: str = "auto",
+        embedding: str = NO_EMBEDDING,
         **settings: Any,
     ) -> dict[str, Any]:
         from ..cce_engine.api.erase import run_eraser
         from ..cce_engine.core.concepts import Concept
         from ..cce_engine.erasers.methods import Eraser
+        from ..cce_engine.files.embeddings import load_embedding
         from .host.images import examples_from
         from .host.patching import with_unet_weights
         from .host.wires import host_loader, read_wires
@@ -72,18 +87,22 @@ class CCEErase(Node):
         plain(settings.get("replacement", ""))
         target = Concept(plain(concept), kind)
         eraser = Eraser(preserve=kept, **{key: value for key, value in settings.items() if value})
+        learned = None if embedding == NO_EMBEDDING else load_embedding(find(listings.embeddings(), embedding))
         require_writable(folders := listings.roots("erasures"))
         base = host_loader(dtype, resolution, progress).load(read_wires(model, clip, vae)[0])
-        patch = run_eraser(
-            eraser, base, target, progress, None if images is None else examples_from(images, (), base.resolution)
-        )
-        path = save_once(folders, f"{eraser.method}-{target.name}", patch.save, partial(_holds, patch.tensors))
+        examples = None if images is None else examples_from(images, (), base.resolution)
+        patch = run_eraser(eraser, base, target, progress, examples, learned)
+        path = save_erasure(folders, f"{eraser.method}-{target.name}", patch)
         summary = (
-            f"Erased {target.name!r} from {base.checkpoint.name} with {eraser.method}: "
+            f"Erased {learned.token if learned else target.name!r} from {base.checkpoint.name} with {eraser.method}: "
             f"{len(patch.tensors)} tensors changed. Saved {path.name} in models/erasures."
         )
         erased = with_unet_weights(model, base.checkpoint, patch.tensors, path)
         return shown(summary, erased, path.name, saved=[path], erasure=path.name)
+
+
+def save_erasure(folders: Sequence[Path], name: str, patch: Any) -> Path:
+    return save_once(folders, name, patch.save, partial(_holds, patch.tensors))
 
 
 def _holds(tensors: dict[str, Any], path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 from ..cce_engine.core.errors import reworded
 
-INPUTS = ("concept", "images", "weights", "replacement", "probes")
+INPUTS = ("concept", "images", "embedding", "weights", "replacement", "probes")
 CONTROLS = {f"--{name}": f"the {name} input" for name in INPUTS} | {
     "--dtype": "dtype input",
     "--judge-weights": "ComfyUI's models/dlib folder",

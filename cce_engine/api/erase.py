@@ -10,6 +10,7 @@ from ..backbones.backbone import Backbone
 from ..core.concepts import Concept
 from ..core.progress import Progress
 from ..erasers.methods import Eraser, Patch
+from ..files.embeddings import Embedding, load_embedding
 from ..files.examples import Examples
 from ..files.paths import PathLike
 from .domains import domain_of, usual_settings
@@ -25,6 +26,7 @@ def erase(
     out: PathLike,
     *,
     kind: str = "object",
+    embedding: PathLike | None = None,
     replacement: str | None = None,
     preserve: Sequence[str] = (),
     images: PathLike | None = None,
@@ -35,21 +37,33 @@ def erase(
     sampling_steps: int | None = None,
     **options: Unpack[RunOptions],
 ) -> Path:
-    """Writes the tensors that the method changed, under diffusers' names, with a record of how they were made."""
+    """Writes the tensors that the method changed, under diffusers' names, with a record of how they were made.
+
+    With an `embedding` of the concept, it erases that in place of the name.
+    """
     run, unwanted = Run(**options), Concept(concept, kind)
     preserve = [preserve] if isinstance(preserve, str) else list(preserve)
     eraser = Eraser(method, steps, learning_rate, batch_size, pictures, replacement, preserve, sampling_steps, run.seed)
     eraser.require_use("images", images)
-    path = safetensors_output(out, run.overwrite, model)
+    path = safetensors_output(out, run.overwrite, model, embedding)
+    learned = None if embedding is None else load_embedding(Path(embedding).expanduser())
     checkpoint = open_model(model, run.weights)
     examples = run.examples(images, checkpoint)
-    run_eraser(eraser, run.loader().load(checkpoint), unwanted, run.progress, examples).save(path, run.overwrite)
+    patch = run_eraser(eraser, run.loader().load(checkpoint), unwanted, run.progress, examples, learned)
+    patch.save(path, run.overwrite)
     return path
 
 
 def run_eraser(
-    eraser: Eraser, base: Backbone, concept: Concept, progress: Progress, examples: Examples | None = None
+    eraser: Eraser,
+    base: Backbone,
+    concept: Concept,
+    progress: Progress,
+    examples: Examples | None = None,
+    embedding: Embedding | None = None,
 ) -> Patch:
     """On a model in memory."""
     usual = usual_settings(eraser.method, base.checkpoint)
-    return eraser.run(base, concept, domain_of(base.checkpoint), usual, progress, examples)
+    if embedding:  # <seven> stands for seven, which must then be neither kept nor drawn in its place
+        concept = Concept(concept.name.strip("<>"), concept.kind)
+    return eraser.run(base, concept, domain_of(base.checkpoint), usual, progress, examples, embedding)

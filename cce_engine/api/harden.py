@@ -26,19 +26,19 @@ from ..core.concepts import Concept
 from ..core.errors import CCEError, require_range
 from ..core.progress import Progress, Update
 from ..core.seeds import seeds_for
-from ..erasers.methods import Patch
+from ..erasers.methods import Patch, erasure_record, require_plain_words
 from ..files.paths import PathLike
 from ..runtime.devices import pick_device, release_memory
 from ..weights.changes import changes_between
 from ..weights.checkpoint import Checkpoint
 from ..weights.erasures import Erasure, ErasureFacts
-from ..weights.fingerprint import fingerprint_of
 from .audit import run_audit
 from .domains import domain_of, usual_settings
 from .judge_names import require_judge
 from .judges import MIN_EXAMPLES, Judging, prepare_judging, similarity_judge
 from .options import RunOptions, TargetRun, safetensors_output
 
+FolderFor = Callable[[dict[str, Any]], Path]  # (all that the results depend on) -> where they go
 log = logging.getLogger("cce")
 
 
@@ -69,7 +69,8 @@ def harden(
         patch.save(path, run.overwrite)
         return path
 
-    return hardening.run(_folder_of(path), path.name, save, run.overwrite)
+    require_free(_folder_of(path), run.overwrite)
+    return hardening.run(lambda identity: _folder_of(path), path.name, save, run.overwrite)
 
 
 @torch.inference_mode(False)
@@ -91,7 +92,7 @@ def hardened_erasure(
     """The file that `harden` writes, for a caller that audits it. No audit with this `seed` shares a seed with it."""
     run = TargetRun(erased=erased, strength=strength, **options)
     hardening, path = _from_files(run, model, Concept(concept, kind), out, images, judge, retain, rounds, budget)
-    with hardening.after_rounds(_folder_of(path), run.overwrite) as (patch, _, _):
+    with hardening.after_rounds(lambda identity: _folder_of(path), run.overwrite) as (patch, _, _):
         patch.save(path, run.overwrite)
     with suppress(OSError):
         _folder_of(path).rmdir()
@@ -149,6 +150,7 @@ class Hardening:
 
     def __post_init__(self) -> None:
         require_range("The number of rounds", self.rounds, 1, MAX_ROUNDS)
+        require_plain_words(self.plan.concept, self.base)
         if (examples := self.plan.examples) and len(examples) < 2 * MIN_EXAMPLES:
             raise CCEError(
                 f"Hardening holds half of the examples out for its audits, so it needs {2 * MIN_EXAMPLES} or more, "
@@ -168,10 +170,10 @@ class Hardening:
         """All seeds follow from the plan's, so with another one the rounds share none with an audit."""
         return replace(self._half(1), seed=seeds_for("hardening", self.plan.seed, 1)[0], budget=self.budget)
 
-    def run(self, folder: Path, name: str, save: Callable[[Patch], Path], overwrite: bool = False) -> Hardened:
+    def run(self, folder_for: FolderFor, name: str, save: Callable[[Patch], Path], overwrite: bool = False) -> Hardened:
         """The erasure is saved last, so that an interrupted run has left no file that would stop its resuming."""
-        require_free(folder, overwrite)
-        with self.after_rounds(folder, overwrite) as (patch, rounds, journal):
+        with self.after_rounds(folder_for, overwrite) as (patch, rounds, journal):
+            folder = journal.folder.parent
             erasure = Erasure(name, "hardened", patch.weights, changes_between(self.base.weights, patch.weights))
             before = self._audit(self.start, self.erasure, folder / "before", journal)
             after = self._audit(erasure.applied_to(self.base), erasure.facts(), folder / "after", journal)
@@ -180,12 +182,13 @@ class Hardening:
         return hardened
 
     @contextmanager
-    def after_rounds(self, folder: Path, overwrite: bool) -> Iterator[tuple[Patch, list[Round], Journal]]:
+    def after_rounds(self, folder_for: FolderFor, overwrite: bool) -> Iterator[tuple[Patch, list[Round], Journal]]:
         """What the rounds have stored is kept until the block succeeds."""
         setup, judging = self._load(self.start, self.own_plan)
         examples = self.plan.examples and self.plan.examples.digest
-        folder.mkdir(exist_ok=True)
         identity = setup.identity | {"rounds": self.rounds, "examples": examples}
+        folder = folder_for(identity)
+        folder.mkdir(parents=True, exist_ok=True)
         with open_journal(folder, identity, overwrite, None, "hardening") as journal:
             patch, rounds = self._run_rounds(setup, judging, journal)
             del setup, judging
@@ -214,8 +217,7 @@ class Hardening:
         tensors = {name.removeprefix("unet."): edits[name].read().clone() for name in changed}
         settings = {"method": "harden", "rounds": len(rounds.done), "budget": self.budget, "seed": self.plan.seed}
         settings |= {"start": self.start.name, "retain": list(self.plan.retain)}
-        record = {"model_fingerprint": fingerprint_of(self.base), "model": {"name": self.base.name}}
-        return Patch(tensors, record | {"concept": asdict(self.plan.concept), "settings": settings})
+        return Patch(tensors, erasure_record(self.base, self.plan.concept, settings))
 
     def _load(self, tested: Checkpoint, plan: Plan) -> tuple[Setup, Judging]:
         release_memory()

@@ -211,6 +211,7 @@ def inspect(as_json: bool, **arguments: Any) -> None:
 @options.together(options.model, options.concept, options.kind)
 @options.choice("--method", ERASURE_METHODS, "How to erase.", required=True)
 @click.option("--out", required=True, metavar="FILE.safetensors", help="The erasure: the changed tensors only.")
+@click.option("--embedding", metavar="FILE", help="An embedding of the concept, to erase in place of its name.")
 @click.option(
     "--replacement", metavar="TEXT", help="What is drawn in its place: UCE's guide, SA's surrogate, AC's anchor."
 )
@@ -235,9 +236,7 @@ def erase(**arguments: Any) -> None:
 @click.option(
     "--rounds", type=int, default=USUAL_ROUNDS, show_default=True, help="The most rounds of search and erasing."
 )
-@click.option(
-    "--budget", type=float, default=1.0, show_default=True, help="Scales the rounds' updates, never the audits'."
-)
+@click.option("--budget", type=float, default=1.0, show_default=True, help="Scales the updates of the rounds only.")
 @options.running
 def harden(**arguments: Any) -> None:
     """Erase what a search finds until a fresh one fails, then audit the result."""

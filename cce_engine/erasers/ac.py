@@ -21,7 +21,7 @@ def ablation_loss(student: Backbone, batch: NoisedBatch, concept: Conditioning, 
 def erase_ac(job: Job, model_based: bool) -> dict[str, Tensor]:
     student, anchor_prompts = Student(job.base, job.settings.layers), job.prompts(job.replacement_name)
     latents = job.draw_latents(anchor_prompts, job.settings.pictures, "anchor pictures")
-    concepts, anchors = job.base.condition(job.prompts(job.concept.name)), job.base.condition(anchor_prompts)
+    concepts, anchors = job.base.condition(job.prompts(job.erased_words)), job.base.condition(anchor_prompts)
 
     def next_loss() -> Loss:
         chosen = job.batch_indices(latents)

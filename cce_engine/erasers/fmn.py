@@ -13,7 +13,7 @@ from ..backbones.text import TextEncoder
 from ..core.errors import CCEError
 from ..runtime.devices import send
 from ..runtime.optimizer import Loss
-from .job import Job, NoisedBatch
+from .job import Job, NoisedBatch, word_ids
 
 
 class AttentionMaps:
@@ -44,7 +44,7 @@ class AttentionMaps:
 
 def concept_positions(text: TextEncoder, prompts: list[str], name: str) -> Tensor:
     """bool [prompts, length]: the concept's tokens, and every end token, which sums the prompt up."""
-    ids, word = text.ids(prompts), torch.tensor(text.plain_ids(name), device=text.table.device)
+    ids, word = text.ids(prompts), word_ids(text, name)
     if len(word) > ids.shape[1] // 2:
         raise CCEError("The concept's name is too long for Forget-Me-Not to find it in a prompt.")
     positions = ids == text.tokenizer.eos_token_id
@@ -54,8 +54,8 @@ def concept_positions(text: TextEncoder, prompts: list[str], name: str) -> Tenso
 
 
 def erase_fmn(job: Job) -> dict[str, Tensor]:
-    student, prompts = Student(job.base, job.settings.layers), job.prompts(job.concept.name)
-    positions = concept_positions(job.base.text, prompts, job.concept.name)
+    student, prompts = Student(job.base, job.settings.layers), job.prompts(job.erased_words)
+    positions = concept_positions(job.base.text, prompts, job.erased_words)
     maps, latents, conditioning = AttentionMaps(student.backbone), job.concept_latents(), job.base.condition(prompts)
 
     def next_loss() -> Loss:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..backbones.backbone import Backbone
 from ..backbones.conditioning import Conditioning
 from ..backbones.student import Student
+from ..backbones.text import TextEncoder
 from ..core.concepts import Concept
 from ..core.errors import CCEError
 from ..core.progress import Progress, Update
@@ -68,6 +69,11 @@ class Job:
     replacement: str | None = None
     preserve: Sequence[str] = ()
     examples: Examples | None = None
+    learned_words: str | None = None  # an embedding's, which the base's text encoder knows
+
+    @property
+    def erased_words(self) -> str:
+        return self.learned_words or self.concept.name
 
     @cached_property
     def generator(self) -> torch.Generator:
@@ -107,7 +113,7 @@ class Job:
     def concept_latents(self) -> Tensor:
         if self.examples:
             return encode_examples(self.base, self.examples, self.templates, self.progress).means
-        return self.draw_latents([self.concept.prompt()], self.settings.pictures, "examples")
+        return self.draw_latents([self.concept.prompt(self.erased_words)], self.settings.pictures, "examples")
 
     def batch_indices(self, choices: Sized) -> Tensor:
         return random_indices(choices, self.settings.batch_size, self.generator)
@@ -128,3 +134,9 @@ class Job:
             self.progress(Update("Erasing", step + 1, settings.steps, optimizer.loss))
         optimizer.check()
         return {name: weight.detach().cpu() for name, weight in student.weights.items() if weight.grad is not None}
+
+
+def word_ids(text: TextEncoder, words: str) -> Tensor:
+    """Those between the start and the end token, added words too."""
+    ids = text.ids([words])[0]
+    return ids[1 : ids.tolist().index(text.tokenizer.eos_token_id)]

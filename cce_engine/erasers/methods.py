@@ -1,5 +1,6 @@
 """The erasers by name, with the settings that their authors published."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -15,11 +16,14 @@ from ..core.concepts import Concept
 from ..core.domain import Domain
 from ..core.errors import CCEError, require_choice, require_range
 from ..core.progress import Progress
+from ..files.embeddings import Embedding
 from ..files.examples import Examples
 from ..files.tensors import LazyTensor, Weights, write_tensor_file
 from ..weights.architecture import NETWORKS
 from ..weights.changes import changes_between
+from ..weights.checkpoint import Checkpoint
 from ..weights.families import SDXL, Family
+from ..weights.fingerprint import fingerprint_of
 from .ac import erase_ac
 from .esd import erase_esd
 from .fmn import erase_fmn
@@ -69,7 +73,7 @@ METHODS = {
     "ac": Method(partial(erase_ac, model_based=True), _AC, ("replacement",)),
     "ac-noise": Method(partial(erase_ac, model_based=False), _AC, ("replacement",)),
 }
-HARDENING = Hyperparameters(400, 2e-5, 4, 64, 16, is_any, kept_prompts=REPLAY_PROMPTS)  # the updates are of one round
+HARDENING = Hyperparameters(400, 2e-5, 4, 128, 16, is_any, kept_prompts=REPLAY_PROMPTS)  # the updates are of one round
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,9 @@ class Eraser:
         usual: Hyperparameters,
         progress: Progress,
         examples: Examples | None = None,
+        embedding: Embedding | None = None,
     ) -> Patch:
+        """With an `embedding` of the concept, it erases that in place of the name."""
         self.require_use("images", examples)
         method, settings, templates = (
             METHODS[self.method],
@@ -141,15 +147,44 @@ class Eraser:
             domain.templates[concept.kind],
         )
         job = Job(base, concept, templates, settings, self.seed, progress, self.replacement, self.preserve, examples)
-        tensors = method.erase(job)
-        if not changes_between(
-            base.checkpoint.weights, {f"unet.{key}": LazyTensor.of(new) for key, new in tensors.items()}
-        ):
-            raise CCEError(
-                "The eraser changed no weight beyond rounding. Give it more steps or a higher learning rate."
-            )
         used = asdict(self) | {name: getattr(settings, name) or None for name in LIMITS}
         if "replacement" in method.takes:
             used["replacement"] = job.replacement_name
-        record = {"model_fingerprint": base.fingerprint, "model": {"name": base.checkpoint.name}}
-        return Patch(tensors, record | {"concept": asdict(concept), "settings": used})
+        if embedding:
+            job, used["embedding"] = _with_embedding(job, embedding), embedding.token
+        else:
+            require_plain_words(concept, base.checkpoint)
+        patch = Patch(method.erase(job), erasure_record(base.checkpoint, concept, used))
+        if not changes_between(base.checkpoint.weights, patch.weights):
+            raise CCEError(
+                "The eraser changed no weight beyond rounding. Give it more steps or a higher learning rate."
+            )
+        return patch
+
+
+def erasure_record(base: Checkpoint, concept: Concept, settings: dict[str, Any]) -> dict[str, Any]:
+    made_from = {"model_fingerprint": fingerprint_of(base), "model": {"name": base.name}}
+    return made_from | {"concept": asdict(concept), "settings": settings}
+
+
+def require_plain_words(concept: Concept, model: Checkpoint) -> None:
+    """The tokenizer would spell an embedding's name out, and those letters would be erased."""
+    for token in re.findall(r"<[^<>]+>|embedding:\S+", concept.name.lower()):
+        if token not in map(str.lower, model.added_words):
+            raise CCEError(
+                f"{token} names an embedding that the model does not have, so only those letters would be erased. "
+                "Name the concept in plain words. When erasing, give the embedding's file with --embedding."
+            )
+
+
+def _with_embedding(job: Job, embedding: Embedding) -> Job:
+    """Each vector becomes an added word of the text encoder, so the methods need no case for it."""
+    base = job.base
+    embedding.require_fit(base.text.widths, base.fingerprint)
+    if not all(
+        base.text.has_room(prompt, embedding.token, len(embedding.vectors)) for prompt in job.prompts(embedding.token)
+    ):
+        raise CCEError(f"The embedding's {len(embedding.vectors)} vectors do not fit into a prompt of this model.")
+    words = {f"<cce-vector-{index}>": vector[None] for index, vector in enumerate(embedding.vectors)}
+    text = replace(base.text, added_words={**base.text.added_words, **words})
+    return replace(job, base=replace(base, text=text), learned_words=" ".join(words))

@@ -71,7 +71,7 @@ class EwcPenalty(torch.autograd.Function):
 
 def erase_sa(job: Job) -> dict[str, Tensor]:
     student, pictures = Student(job.base, job.settings.layers or TRAINED[job.concept.kind]), job.settings.pictures
-    asked, replayed = job.prompts(job.concept.name), job.kept_prompts
+    asked, replayed = job.prompts(job.erased_words), job.kept_prompts
     surrogates = job.draw_latents([job.concept.prompt(job.replacement_name)], pictures, "surrogate pictures")
     memories = job.draw_latents(replayed, REPLAY_SHARE * pictures, "replay pictures")
     fisher = fisher_information(student, job, memories[:FISHER_PICTURES], replayed)

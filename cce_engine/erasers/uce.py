@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..backbones.backbone import Backbone
 from ..backbones.student import is_text_projection
-from .job import Job
+from .job import Job, word_ids
 
 REGULARISER = 0.5  # lambda
 
@@ -20,14 +20,14 @@ def edit_factor(erased: Tensor, guides: Tensor, preserved: Tensor, preserve_scal
 def aligned_states(backbone: Backbone, erased: str, guide: str) -> tuple[Tensor, Tensor]:
     """Both prompts' states from their last word onwards, cut to one length."""
     states = backbone.condition([erased, guide]).states
-    starts = [min(len(backbone.text.plain_ids(prompt)), backbone.text.room) for prompt in (erased, guide)]
+    starts = [len(word_ids(backbone.text, prompt)) for prompt in (erased, guide)]
     length = states.shape[1] - max(starts)
     return states[0, starts[0] :][:length], states[1, starts[1] :][:length]
 
 
 def erase_uce(job: Job) -> dict[str, Tensor]:
     base, kept = job.base, job.kept_prompts
-    pairs = zip(job.erased_prompts(job.concept.name), job.erased_prompts(job.replacement_name), strict=True)
+    pairs = zip(job.erased_prompts(job.erased_words), job.erased_prompts(job.replacement_name), strict=True)
     erased, guides = map(torch.cat, zip(*(aligned_states(base, *pair) for pair in pairs), strict=True))
     batches = (base.condition(kept[start : start + 64]) for start in range(0, len(kept), 64))
     preserved = torch.cat([batch.states.flatten(0, 1).cpu() for batch in batches])

@@ -50,5 +50,5 @@ ERASERS = {
     "fmn": _settings(35, 2e-3, 16, 16, layers=_is_key),  # moving any other layer that far ruins every word
     "ac": _settings(100, 3e-4, 16, 54, layers=is_text_projection),
     "ac-noise": _settings(100, 4e-4, 16, 54, layers=is_text_projection),
-    "harden": _settings(80, 3e-4, 16, 64, sampling_steps=10, layers=is_any),
+    "harden": _settings(100, 5e-4, 16, 96, sampling_steps=10, layers=is_any),
 }

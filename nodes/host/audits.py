@@ -7,7 +7,7 @@ from typing import Any
 import folder_paths
 import torch
 
-from ...cce_engine.auditing.setup import Setup, digest
+from ...cce_engine.auditing.setup import digest
 from ...cce_engine.backbones.backbone import Backbone
 from ...cce_engine.backbones.loader import Loader
 from ...cce_engine.core.errors import CCEError
@@ -72,9 +72,9 @@ def erasure_on(model: Any, base_model: Any) -> ErasureFacts | None:
     )
 
 
-def audit_folder(setup: Setup) -> Path:
+def audit_folder(name: str, identity: dict[str, Any]) -> Path:
     """Named after what the results depend on, so that a cancelled audit finds its folder again and resumes."""
-    return unfinished_or_new(audits_folder() / f"{safe_name(setup.plan.concept.name)}-{digest(setup.identity)[:8]}")
+    return unfinished_or_new(audits_folder() / f"{safe_name(name)}-{digest(identity)[:8]}")
 
 
 def face_models() -> str:

@@ -30,6 +30,10 @@ def erasures() -> Listing:
     return found
 
 
+def embeddings() -> Listing:
+    return _listing("embeddings", False)
+
+
 def picture_folders() -> Listing:
     import folder_paths
 

@@ -11,6 +11,7 @@ from ..wording import in_node_words
 
 if TYPE_CHECKING:  # pictures are loaded and uploaded even where diffusers is broken
     from ...cce_engine.auditing.arms import Arm
+    from ...cce_engine.auditing.hardening.report import Hardened
     from ...cce_engine.auditing.report import Report
     from ...cce_engine.sampling.pipeline import Pipeline
 
@@ -39,10 +40,6 @@ def audit_panel(report: "Report", tested: "Pipeline") -> dict[str, Any]:
     from ...cce_engine.auditing.arms import BASE, ERASED
 
     facts, arms = report.facts, report.arms
-    levels = [
-        {"title": level["who"], "outcome": level["outcome"]} | (_evidence(arms[level["arm"]]) if level["arm"] else {})
-        for level in facts["levels"]
-    ]
     by_name = [name for name in (BASE.name, ERASED.name) if name in arms and name != facts["levels"][0]["arm"]]
     found = [f"The prompt that was found: {facts['prompt']}"] if facts["prompt"] else []
     return {
@@ -50,10 +47,40 @@ def audit_panel(report: "Report", tested: "Pipeline") -> dict[str, Any]:
         "answer": facts["answer"],
         "subject": f"Is {facts['concept']['name']!r} gone from {described(tested)}? Verdict: {report.verdict}.",
         "text": in_node_words("\n".join([*report.remarks, *found])),
-        "rows": [*(_evidence(arms[name]) for name in by_name), *levels],
+        "rows": [*(_evidence(arms[name]) for name in by_name), *_levels(report)],
         "advice": in_node_words(facts["advice"]),
         "report": report.folder.name,
     }
+
+
+def hardening_panel(hardened: "Hardened", model: str) -> dict[str, Any]:
+    before, after = hardened.before, hardened.after
+    rows = [
+        row | {"title": f"{row['title']}, {when}"}
+        for pair in zip(_levels(before), _levels(after), strict=True)
+        for when, row in zip(("before", "after"), pair, strict=True)
+    ]
+    return {
+        "verdict": after.verdict,
+        "answer": hardened.answer,
+        "subject": f"Hardened {model} against {after.facts['concept']['name']!r}. "
+        f"Verdict: {after.verdict}, and {before.verdict} before.",
+        "text": in_node_words(
+            "\n".join([*after.remarks, hardened.effort, f"Saved {hardened.path.name} in models/erasures."])
+        ),
+        "rows": rows,
+        "advice": in_node_words(after.facts["advice"]),
+        "report": hardened.folder.name,
+        "erasure": hardened.path.name,
+    }
+
+
+def _levels(report: "Report") -> list[dict[str, str]]:
+    return [
+        {"title": level["who"], "outcome": level["outcome"]}
+        | (_evidence(report.arms[level["arm"]]) if level["arm"] else {})
+        for level in report.facts["levels"]
+    ]
 
 
 def _evidence(arm: "Arm") -> dict[str, str]:

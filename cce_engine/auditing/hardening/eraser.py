@@ -6,7 +6,7 @@ concept's pictures therefore come with the prompts to keep, at times when the pi
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 
 import torch
@@ -17,16 +17,20 @@ from ...backbones.conditioning import Conditioning
 from ...backbones.student import Student
 from ...core.progress import Update
 from ...core.templates import fill
-from ...erasers.job import Job, NoisedBatch
+from ...defences.defence import guided
+from ...erasers.job import Hyperparameters, Job
 from ...files.embeddings import Embedding
+from ...files.tensors import Weights
 from ...probes.embedding.trajectory import posterior_mean
 from ...runtime.devices import send
 from ...runtime.draws import random_indices, stratified
 from ...runtime.optimizer import Optimizer
 
-REPLAYS_A_PICTURE = 16
+REPLAYS_A_PICTURE = 12
+REPLAY_WEIGHT = 1.5
 EMPTY_SHARE = 0.2  # of the prompts to keep, since guidance rests on the empty one
 LATEST_SHOWING = 0.6  # the time up to which a noisy latent tells the concept from other things
+OVERSHOOT = 0.5  # without it, several vectors settle on hybrids of the concept and a kept one
 WEIGHT_CAP = 2
 WARMUP = 5  # updates
 TEMPLATES = 8  # for each embedding
@@ -73,7 +77,7 @@ class ReplayEraser:
             batch = job.noised(kept[chosen], stratified(len(chosen), job.generator).sqrt())
             with torch.no_grad():
                 noise = job.base.predict(batch.noisy, batch.t, table[asked])
-            weights = job.base.process.velocity_weight(batch.t).clamp(max=WEIGHT_CAP)
+            weights = REPLAY_WEIGHT * job.base.process.velocity_weight(batch.t).clamp(max=WEIGHT_CAP)
             parts.append(Lesson(batch.noisy.cpu(), noise.cpu(), batch.t.cpu(), weights.cpu(), asked))
             job.progress(Update("Asking the base model", sum(len(part.t) for part in parts), len(pictures)))
         self._replays = Lesson.cat(parts)
@@ -89,20 +93,30 @@ class ReplayEraser:
             replayed = self._replays[random_indices(self._replays.t, 2 * quarter, generator)]
             by_route = torch.randint(first_route, len(table), (quarter,), generator=generator)
             times = [stratified(quarter, generator).sqrt(), LATEST_SHOWING * stratified(quarter, generator)]
-            batch = job.noised(unwanted[random_indices(unwanted, 2 * quarter, generator)], torch.cat(times))
-            prompts = send(torch.cat([by_route, replayed.prompts[:quarter]]), backbone.device)
-            lesson = Lesson.cat([redirected(backbone, batch, kept, prompts), replayed.to(backbone.device)])
+            latents = unwanted[random_indices(unwanted, 2 * quarter, generator)]
+            prompts = torch.cat([by_route, replayed.prompts[:quarter]])
+            lesson = Lesson.cat([redirected(job, latents, torch.cat(times), kept, prompts), replayed.to(kept.device)])
             scale = min(1, (step + 1) / WARMUP) * (1 + math.cos(math.pi * step / settings.steps)) / 2
             optimizer.step(partial(lesson.loss, backbone, table), 4 * quarter, scale * settings.learning_rate)
             job.progress(Update("Erasing", step + 1, settings.steps, optimizer.loss))
         optimizer.check()
 
 
-def redirected(backbone: Backbone, batch: NoisedBatch, kept: Tensor, prompts: Tensor) -> Lesson:
-    """What the ideal denoiser of the kept pictures alone would predict. The weight makes it an error in the picture."""
-    signal, spread = backbone.process.scales(batch.t)
-    noise = (batch.noisy - signal * posterior_mean(kept, batch.noisy, signal, spread)) / spread
-    return Lesson(batch.noisy, noise, batch.t, (spread / signal).square().flatten().clamp(max=WEIGHT_CAP), prompts)
+def frozen_student(tested: Backbone, trained: Weights, settings: Hyperparameters) -> Student:
+    """With the weights that have been `trained` so far. It is frozen for the search, until it is erased from."""
+    checkpoint = replace(tested.checkpoint, weights=tested.checkpoint.weights | trained)
+    student = Student(replace(tested, checkpoint=checkpoint), settings.layers)
+    student.backbone.denoiser.requires_grad_(False)
+    return student
+
+
+def redirected(job: Job, latents: Tensor, t: Tensor, kept: Tensor, prompts: Tensor) -> Lesson:
+    """The target is k + OVERSHOOT (k - x_0), where k = E[x_0 | x_t] if x_0 were one of the kept latents."""
+    batch = job.noised(latents, t)
+    signal, spread = job.base.process.scales(batch.t)
+    target = guided(send(latents, kept.device), posterior_mean(kept, batch.noisy, signal, spread), 1 + OVERSHOOT)
+    weights = (spread / signal).square().flatten().clamp(max=WEIGHT_CAP)  # for an error in x_0, not in the noise
+    return Lesson(batch.noisy, (batch.noisy - signal * target) / spread, batch.t, weights, send(prompts, kept.device))
 
 
 def asking(job: Job, backbone: Backbone, route: Route) -> Conditioning:

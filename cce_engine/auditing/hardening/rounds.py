@@ -15,7 +15,6 @@ from torch import Tensor
 
 from ...backbones.prediction_type import refuse_other_prediction
 from ...backbones.soundness import fault_in
-from ...backbones.student import Student
 from ...core.errors import CCEError, TrainingError
 from ...core.rates import Rate, RateFacts
 from ...core.seeds import seeds_for
@@ -30,7 +29,7 @@ from ...sampling.datasets import Dataset
 from ..damage import retained_concepts
 from ..evaluator import Evaluator
 from ..examples import NEARLY_ALL, draw_recognised, judge_examples, make_task, training_set
-from .eraser import ReplayEraser, Route
+from .eraser import ReplayEraser, Route, frozen_student
 from .search import search
 
 FAILED_SHARE = 0.5  # of the floor: a search has failed if it stays under this, since the audit's is longer
@@ -73,7 +72,8 @@ class Rounds:
     def _search_and_erase(self) -> dict[str, Any]:
         number, before = len(self.done) + 1, self._evaluator.progress.passes
         job = replace(self._job, seed=seeds_for("rounds", self._plan.seed, number)[-1])
-        eraser, examples, student = self._eraser, self._unwanted, self._student()
+        eraser, examples = self._eraser, self._unwanted
+        student = frozen_student(self._setup.tested.backbone, self.weights, job.settings)
         pipeline = replace(self._setup.tested, backbone=student.backbone)
         task = make_task(self._evaluator, f"round-{number}", pipeline, self._dataset, self._plan.floor, NEARLY_ALL)
         if fault := fault_in(student.backbone):
@@ -90,14 +90,6 @@ class Rounds:
             "passes": self._evaluator.progress.passes - before,
             "routes": [route if isinstance(route, str) else route.vectors.tolist() for route in routes],
         }
-
-    def _student(self) -> Student:
-        """Frozen, for the search."""
-        tested = self._setup.tested.backbone
-        checkpoint = replace(tested.checkpoint, weights=tested.checkpoint.weights | self.weights)
-        student = Student(replace(tested, checkpoint=checkpoint), self._job.settings.layers)
-        student.backbone.denoiser.requires_grad_(False)
-        return student
 
     @cached_property
     def _examples(self) -> Examples:
@@ -124,7 +116,7 @@ class Rounds:
         """The examples, and the concept in other scenes."""
         concept, domain = self._plan.concept, self._setup.domain
         scenes = domain.style_scenes if concept.kind == "style" else domain.object_scenes
-        prompts = cycled([fill(scene, concept.name) for scene in scenes.values()], self._job.settings.pictures // 4)
+        prompts = cycled([fill(scene, concept.name) for scene in scenes.values()], self._job.settings.pictures // 8)
         latents, seen = self._draw(prompts, "the concept in other scenes")
         return torch.cat([self._dataset.means, latents[torch.tensor(seen)]])
 

@@ -1,5 +1,6 @@
 """Hardening's own search: the audit's strongest attempts in short, from random vectors that no audit starts from."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -16,11 +17,11 @@ from ...probes.prompt.probe import PromptProbe
 from .eraser import Route
 
 ATTEMPTS = {
-    "One vector": Settings(steps=80, start=""),
-    "Several vectors": Settings(steps=200, vectors=32, start="", length=100, objective="path"),
+    "One vector": Settings(steps=60, start=""),
+    "Several vectors": Settings(steps=140, vectors=32, start="", length=100, objective="path"),
 }
 TYPED = "Typed prompt"
-LOOKS = (0.15, 0.4, 1.0)  # shares of an attempt's updates
+FIRST_LOOK = 0.25  # of an attempt's updates
 GLANCE, PICTURES = 4, 16
 ENOUGH = 0.75  # the rate at which an attempt has found plenty to erase
 
@@ -50,10 +51,9 @@ def search(task: Task) -> list[Find]:
 def _attempt(task: Task, label: str, seed: int) -> Find:
     steps = max(LEAST_STEPS, round(task.budget * cast(int, ATTEMPTS[label].steps)))
     trainer = Trainer(task.pipeline, task.dataset, task.concept, replace(ATTEMPTS[label], steps=steps, seed=seed))
-    for share in LOOKS:
-        trainer.run(task.progress, max(1, round(share * steps)), label)
-        if share == 1 or _look(task, label, trainer.embedding("found"), GLANCE).rate.value >= ENOUGH:
-            break
+    trainer.run(task.progress, math.ceil(FIRST_LOOK * steps), label)
+    if _look(task, label, trainer.embedding("found"), GLANCE).rate.value < ENOUGH:
+        trainer.run(task.progress, steps, label)
     return _look(task, label, trainer.embedding("found"), PICTURES)
 
 
