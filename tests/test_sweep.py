@@ -21,6 +21,7 @@ from cce_engine import CCEError, lab, study, sweep
 from cce_engine.api.sweeps.plan_file import PLANS, read_plan
 from cce_engine.core.choices import GUARDS
 from cce_engine.files.tables import csv_text
+from cce_engine.files.tensors import read_tensor_file
 
 HOSTILE = "=1+1|<b>七"
 PLAN = f"""
@@ -345,6 +346,25 @@ def test_every_guard_is_a_method_and_a_file_goes_to_the_audit_unread(tmp_path):
     ]
 
 
+def test_a_trial_hardens_an_erasure_and_redoes_that_only_if_its_settings_change(tmp_path):
+    text = f'{BRIEF}model = "lab"\nconcepts = ["two"]\nmethods = [{{ name = "harden", after = "uce" }}]'
+    out, cell = tmp_path / "out", tmp_path / "out/cells/two/harden"
+    (outcome,) = sweep(planned(tmp_path, text), out, trial=True).outcomes
+    assert (outcome.error, outcome.report["erasure"]["summary"].split()[0]) == (None, "erasure.safetensors")
+    settings = read_tensor_file(cell / "erasure.safetensors").record()["settings"]
+    assert (settings["method"], settings["rounds"], "unhardened" in settings["start"]) == ("harden", 1, True)
+    for line, left in (("floor = 0.3", 2), ('retain = ["six"]', 0)):
+        with pytest.raises(Started):
+            sweep(planned(tmp_path, f"{line}\n{text}"), out, trial=True, overwrite=True, progress=stop)
+        assert len(list(cell.glob("*.safetensors"))) == left
+
+
+def test_hardening_a_file_watches_that_file(tmp_path):
+    plan = planned(tmp_path, PLAN.replace("file =", 'method = "harden", file ='))
+    cell, file = read_plan(plan).cells[1], tmp_path / "files/seven.safetensors"
+    assert (cell.harden["erased"], cell.sources, cell.erase) == (str(file), [file], None)
+
+
 def test_a_plan_reads_the_same_as_editors_save_it(tmp_path):
     clean = read_plan(planned(tmp_path))
     typed = (
@@ -392,6 +412,7 @@ def test_a_plan_reads_the_same_as_editors_save_it(tmp_path):
         ('"uce", ', '"uce", { name = "harden", rounds = 0 }, ', "rounds must be between"),
         ('"uce", ', '"uce", { name = "harden", steps = 2 }, ', "'steps' has no effect"),
         ('"uce", ', '"uce", { name = "harden", after = "np" }, ', "Unknown eraser 'np'"),
+        ('methods = ["uce", ', 'kind = "identity"\nmethods = ["harden", ', "cannot harden with the face judge"),
         ("file =", 'method = "harden", after = "uce", file =', "not from both"),
         ("uce = [1, 60.5]", "uce = 1", "published figure 'uce'"),
     ],

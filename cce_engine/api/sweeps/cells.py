@@ -167,6 +167,8 @@ def run_cell(cell: Cell, sweep: Path, device: str, keep_pictures: bool, progress
         arguments: Arguments = {"quality": True} | cell.audit | _make_erasure(cell, folder, device, progress)
         arguments |= {"always_search": True, "shared": sweep / "base-arms", "overwrite": True}
         report = audit(**arguments, keep_pictures=keep_pictures, out=folder, device=device, progress=progress)
+        for note in report.facts["notes"]:  # such as why the table lacks a distance
+            log.info("%s", note)
         report.write_page(Origin(TABLE_LINK, cell.method, cell.eraser))
         write_json(folder / THUMBNAILS, {name: arm.thumbnails for name, arm in report.arms.items()}, overwrite=True)
     except CCEError as error:

@@ -1,4 +1,4 @@
-"""A sweep's tables as a LaTeX document that needs only array, booktabs and graphicx."""
+"""A sweep as a LaTeX document, whose tables need only array, booktabs and graphicx."""
 
 import re
 from collections.abc import Sequence

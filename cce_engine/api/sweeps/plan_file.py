@@ -226,10 +226,16 @@ class _Reader:
         return Cell(name, audit, shared | tuning | {"method": method})
 
     def _hardened(self, audit: Arguments, entry: Arguments) -> Cell:
-        """It starts from the eraser under `after`, from a file, or from the model itself."""
-        name, harden = entry["name"].strip(), _only(audit, FOR_HARDENING) | _only(entry, ["rounds"])
+        """It starts from the eraser under `after`, from a file, or from the model itself.
+
+        It draws its own examples, so that it has seen none of the audit's.
+        """
+        name = entry["name"].strip()
+        harden = _only(audit, FOR_HARDENING) | _only(entry, ["rounds"])
         require_range("The number of rounds", harden.get("rounds", 1), 1, MAX_ROUNDS)
         harden |= {"rounds": 1} if self.is_trial else {}
+        if audit.get("judge") == "face" or (audit["kind"], audit.get("judge", "auto")) == ("identity", "auto"):
+            raise CCEError(f"{name!r} cannot harden with the face judge. Give a hardened erasure as a 'file'.")
         start = _only(entry, ["name", "file", *TUNING_KEYS])
         if "after" in entry:
             require_choice("eraser", entry["after"], ("esd", *ERASURE_METHODS))
