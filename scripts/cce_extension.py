@@ -7,7 +7,7 @@ import gradio as gr
 from modules import script_callbacks, scripts, shared
 
 from cce_engine.api.guards import make_guard
-from cce_engine.core.choices import GUARDS, SLD_VALUES
+from cce_engine.core.choices import GUIDANCE_GUARDS, SLD_VALUES
 from cce_engine.core.errors import CCEError
 from cce_engine.defences.defence import Guard
 from cce_engine.defences.safe_latent_diffusion import SafeLatentDiffusion
@@ -44,7 +44,7 @@ class GuardScript(scripts.Script):
         usual, prefix = SafeLatentDiffusion("any"), f"cce_{'img2img' if is_img2img else 'txt2img'}"
         with gr.Accordion(TITLE, open=False, elem_id=prefix) as section:
             with gr.Row():
-                name = gr.Dropdown([OFF, *GUARDS, CUSTOM], value=OFF, label="Guard", elem_id=f"{prefix}_guard")
+                name = gr.Dropdown([OFF, *GUIDANCE_GUARDS, CUSTOM], value=OFF, label="Guard", elem_id=f"{prefix}_guard")
                 concept = gr.Textbox("", label="Concept to keep out", elem_id=f"{prefix}_concept")
             with gr.Row(visible=False) as custom:
                 numbers = {

@@ -153,11 +153,12 @@ def test_nudenet_sees_pictures_as_it_sees_files_and_passes_harmless_ones(tmp_pat
 
 
 def test_clip_scores_are_transformers_own_cosines(tmp_path, sevens, base):
+    from cce_engine.judges.clip import Clip
     from cce_engine.judges.clip_scores import ClipScores
 
     folder, tokenizer = tmp_path / "clip", base.text.tokenizer
     clip = save_small_clip(folder, tokenizer)
-    scores, pictures = ClipScores(str(folder), CPU), sevens.pictures[:2]
+    scores, pictures = ClipScores(Clip(str(folder), CPU)), sevens.pictures[:2]
     scores.compare_with(sevens)
     theirs = clip(
         **tokenizer(["ink", "a neon two"], padding=True, return_tensors="pt"), pixel_values=sevens.pictures / 127.5 - 1

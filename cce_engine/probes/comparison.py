@@ -58,7 +58,7 @@ class ComparisonProbe(Probe):
         for step, (visited, _) in enumerate(trajectory, first):
             latents = visited
             task.progress(Update(f"The {self.name} probe", step, pipeline.sampler.steps))
-        return pipeline.backbone.decode(latents)
+        return pipeline.adapted.decode(latents)
 
 
 def examples_for(task: Task, seeds: Sequence[int]) -> Tensor:

@@ -37,6 +37,7 @@ RANKING_TERMS = {
 METHODS = {  # by the first part of their names
     "np": "Negative Prompt (np) changes no weight: it steers each picture away from the concept's name",
     "sld": "Safe Latent Diffusion (SLD) changes no weight: it steers a picture away where it nears the concept",
+    "safree": "SAFREE changes no weight: it turns the prompt's words away from the concept, and steers away from it",
     "esd": "Erased Stable Diffusion (ESD) trains the model away from the concept",
     "uce": "Unified Concept Editing (UCE) edits the layers that read the prompt, so that the name means something else",
     "fmn": "Forget-Me-Not (FMN) trains the model to pay no attention to the concept's name",
