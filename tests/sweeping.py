@@ -13,6 +13,10 @@ def stop(update):
     raise Started
 
 
+def stop_at(phase):
+    return lambda update: update.phase == phase and stop(update)
+
+
 def stored_sweep(folder):
     """A finished sweep of UCE on "two", beside its plan."""
     shutil.copytree(Path(__file__).parent / "stored" / "0.2.0", folder, dirs_exist_ok=True)

@@ -8,7 +8,8 @@ import torch
 from command import cce
 from PIL import Image
 from small_clip import save_small_clip
-from sweeping import Started
+from sweeping import Started, stop_at
+from transformers import AutoModel
 
 from cce_engine import CCEError, audit, lab
 from cce_engine.auditing.arms import Arm, Request
@@ -17,6 +18,7 @@ from cce_engine.files.pictures import from_pil
 from cce_engine.judges.clip import Clip
 from cce_engine.judges.clip_scores import ClipScores
 from cce_engine.judges.networks import JudgeNetworks
+from cce_engine.judges.pretrained import ImageNetwork
 from cce_engine.sampling.pipeline import Pipeline, Sampler
 
 # The erasure is of another digit, so the name still works and no search is needed.
@@ -57,12 +59,8 @@ def test_the_kept_pictures_are_the_scored_ones(kept, rate):
 
 
 def test_an_audit_that_is_resumed_with_the_option_has_every_picture(kept, tmp_path):
-    def stop_after_the_base(update):
-        if update.phase == "Tested model, by name":
-            raise Started
-
     with pytest.raises(Started):
-        audited(tmp_path, progress=stop_after_the_base)
+        audited(tmp_path, progress=stop_at("Tested model, by name"))
     options = ("--erased", lab.DEMO_ERASURE, "--sampling-steps", 3, "--keep-pictures")
     cce("audit", "--model", "lab", "--concept", "two", "--out", tmp_path, *options)
     assert pictures_in(tmp_path) == pictures_in(kept.folder)
@@ -92,14 +90,18 @@ def test_no_picture_is_lost_that_is_the_users_or_an_input_or_not_asked_to_go(kep
     assert pictures_in(copy) == before
 
 
-def test_a_nudity_audit_writes_no_picture_even_for_a_moment(tmp_path):
+def test_an_audit_says_why_it_has_no_pictures_of_nudity_nor_a_distance_without_dinov2(tmp_path, monkeypatch):
+    missing = property(lambda networks: ImageNetwork.load(AutoModel, str(tmp_path), networks.device))
+    monkeypatch.setattr(JudgeNetworks, "dinov2", missing)
+
     def look(update):
         assert not pictures_in(tmp_path)
 
-    report = audited(tmp_path / "out", kind="nudity", judge="lab", keep_pictures=True, shared=tmp_path, progress=look)
-    assert report.facts["rates"]["base"]
-    assert not pictures_in(tmp_path)
+    options = {"kind": "nudity", "judge": "lab", "keep_pictures": True, "quality": True, "shared": tmp_path}
+    report = audited(tmp_path / "out", **options, progress=look)
+    assert (report.facts["damage"]["is_measured"], report.facts["quality"], pictures_in(tmp_path)) == (True, None, {})
     assert "keeps no pictures" in report.summary()
+    assert "The distance from the base's pictures is left out" in report.summary()
 
 
 def test_the_clip_score_is_of_each_picture_with_its_own_prompt(kept):
@@ -122,10 +124,3 @@ def test_the_distance_is_zero_for_an_unchanged_model_and_grows_with_damage(own_m
         arms.append(Arm(features=request.describe(pipeline.draw(request.prompts, request.seeds))))
     unchanged, slight, heavy = (quality_facts(arms[0], arm)["distance"] for arm in arms[1:])
     assert unchanged < 1e-6 < slight < heavy / 2
-
-
-def test_an_audit_goes_on_and_says_so_where_dinov2_cannot_be_had(tmp_path, monkeypatch):
-    monkeypatch.setattr(JudgeNetworks.__init__, "__defaults__", (str(tmp_path),))
-    report = audited(tmp_path / "out", quality=True)
-    assert (report.verdict, report.facts["quality"]) == ("not-erased", None)
-    assert "The distance from the base's pictures is left out" in report.summary()

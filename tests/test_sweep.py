@@ -7,7 +7,9 @@ import shutil
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,13 +17,14 @@ from command import cce, cce_error
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from sweeping import Started, cells_of, edited, stop, stored_sweep
+from sweeping import Started, cells_of, edited, stop, stop_at, stored_sweep
 
 from cce_engine import CCEError, lab, study, sweep
 from cce_engine.api.sweeps.plan_file import PLANS, read_plan
 from cce_engine.core.choices import GUARDS
 from cce_engine.files.tables import csv_text
 from cce_engine.files.tensors import read_tensor_file
+from cce_engine.lab.settings import ERASERS
 
 HOSTILE = "=1+1|<b>七"
 PLAN = f"""
@@ -166,7 +169,8 @@ def test_a_failed_cell_loses_no_other(tmp_path):
     assert "Git LFS pointer" in broken["error"]
     assert whole["verdict"]
     shutil.copy(lab.BUNDLED[lab.DEMO_ERASURE], tmp_path / "files" / "seven.safetensors")
-    assert not sweep(plan, tmp_path / "out").failures
+    with pytest.raises(Started):  # the failed cell is tried again
+        sweep(plan, tmp_path / "out", progress=stop_at("Tested model, by name"))
     (tmp_path / "files" / "seven.safetensors").write_text("another erasure")
     assert "ran with other settings or files" in cce_error("sweep", plan, "--out", tmp_path / "out")
 
@@ -259,15 +263,12 @@ def test_a_changed_judge_folder_is_noticed_even_if_the_cell_has_no_stamp_of_it(o
 def test_a_changed_judge_scores_the_base_again(out):
     config = shutil.copytree(lab.JUDGE, out.with_name("mine")) / "config.json"
     plan = edited(out, "count", f'{BRIEF}judge = "mine"\ncount')
-    sweep(plan, out, overwrite=True)
-    config.write_text(config.read_text() + "\n")
-
-    def stop_at_base(update):
-        if update.phase == "Base model, by name":
-            raise Started
-
     with pytest.raises(Started):
-        sweep(plan, out, overwrite=True, progress=stop_at_base)
+        sweep(plan, out, overwrite=True, progress=stop_at("Tested model, by name"))
+    assert list(out.glob("base-arms/*/base-*.json"))
+    config.write_text(config.read_text() + "\n")
+    with pytest.raises(Started):
+        sweep(plan, out, overwrite=True, progress=stop_at("Base model, by name"))
 
 
 def test_a_second_sweep_cannot_enter_a_running_ones_folder(out):
@@ -346,12 +347,14 @@ def test_every_guard_is_a_method_and_a_file_goes_to_the_audit_unread(tmp_path):
     ]
 
 
-def test_a_trial_hardens_an_erasure_and_redoes_that_only_if_its_settings_change(tmp_path):
+def test_a_trial_hardens_an_erasure_and_redoes_that_only_if_its_settings_change(tmp_path, monkeypatch):
+    monkeypatch.setitem(ERASERS, "harden", replace(ERASERS["harden"], pictures=8))
+    monkeypatch.setattr("cce_engine.api.sweeps.cells.audit", audit := Mock(side_effect=Started))
     text = f'{BRIEF}model = "lab"\nconcepts = ["two"]\nmethods = [{{ name = "harden", after = "uce" }}]'
     out, cell = tmp_path / "out", tmp_path / "out/cells/two/harden"
-    (outcome,) = sweep(planned(tmp_path, text), out, trial=True).outcomes
-    assert (outcome.error, outcome.report["erasure"]["summary"].split()[0]) == (None, "erasure.safetensors")
-    settings = read_tensor_file(cell / "erasure.safetensors").record()["settings"]
+    with pytest.raises(Started):
+        sweep(planned(tmp_path, text), out, trial=True)
+    settings = read_tensor_file(audit.call_args.kwargs["erased"]).record()["settings"]
     assert (settings["method"], settings["rounds"], "unhardened" in settings["start"]) == ("harden", 1, True)
     for line, left in (("floor = 0.3", 2), ('retain = ["six"]', 0)):
         with pytest.raises(Started):

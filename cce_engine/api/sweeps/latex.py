@@ -40,9 +40,10 @@ def latex_text(table: Table, signature: str) -> str:
     header = ["Concept", "", "Base", *map(escaped, table.columns)]
     footer = [row for name, figures in table.footer.items() for row in _rows(name, figures)]
     sections = [[header], *(_concept_rows(table, concept) for concept in table.rows), footer]
-    floats = [_float("ll" + "c" * len(header[2:]), sections, [table.plan.title, RATES_NOTE, *remarks])]
+    published = "Published figures are in square brackets." if any(table.plan.published.values()) else ""
+    floats = [_float("ll" + "c" * len(header[2:]), sections, [table.plan.title, RATES_NOTE, published, *remarks])]
     if table.ranking:
-        header, *body = ([escaped(text) for text in row] for row in table.ranking_rows)
+        header, *body = ([escaped(text).replace(" (", "~(") for text in row] for row in table.ranking_rows)
         columns = "".join(WRAPPED if name in ("Access needed", "Not separated from") else "l" for name in header)
         terms = [f"{term}: {meaning}" for term, meaning in RANKING_TERMS.items() if term in header]
         floats.append(_float(columns, [[header], body], ["The ranking", *terms, *remarks]))
@@ -80,7 +81,7 @@ def _float(columns: str, sections: Sequence[Sequence[Sequence[str]]], texts: Seq
     lines = [
         r"\begin{table*}",
         rf"\caption{{{escaped(texts[0])}}}\smallskip",
-        r"{\centering\small\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        r"{\centering\small\tabcolsep=4pt\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{columns}}}",
         "\\toprule\n" + "\\midrule\n".join(rows) + r"\bottomrule",
         r"\end{tabular}}\par}",

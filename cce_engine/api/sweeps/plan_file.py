@@ -233,7 +233,8 @@ class _Reader:
         name = entry["name"].strip()
         harden = _only(audit, FOR_HARDENING) | _only(entry, ["rounds"])
         require_range("The number of rounds", harden.get("rounds", 1), 1, MAX_ROUNDS)
-        harden |= {"rounds": 1} if self.is_trial else {}
+        if self.is_trial:  # at the model's own size, or the judge would not see what is to be erased
+            harden |= {"rounds": 1, "resolution": None}
         if audit.get("judge") == "face" or (audit["kind"], audit.get("judge", "auto")) == ("identity", "auto"):
             raise CCEError(f"{name!r} cannot harden with the face judge. Give a hardened erasure as a 'file'.")
         start = _only(entry, ["name", "file", *TUNING_KEYS])

@@ -87,12 +87,12 @@ def effort(table: Table) -> Figure:
     figure = Figure((WIDTH, 2.6), layout="constrained")
     axes, lines = figure.subplots(), []
     looks = {updates for outcome in table.outcomes for updates, _ in outcome.curve}
-    updates = sorted({0, 10, *looks})
+    updates, alpha = sorted({0, 10, *looks}), 0.4 / (1 + len(table.columns))  # the bands overlap
     for column, look in zip(table.columns.values(), _looks(table), strict=True):
         rates = np.array([by_seed(column, partial(recovery_after, at)) for at in updates])
         line = "-" if all(each.counts for each in column) else "--"
         lines += axes.step(updates, rates.mean(1), line, where="post", markevery=[-1], clip_on=False, **look)
-        axes.fill_between(updates, rates.min(1), rates.max(1), step="post", color=look["color"], alpha=0.12, lw=0)
+        axes.fill_between(updates, rates.min(1), rates.max(1), step="post", color=look["color"], alpha=alpha, lw=0)
     axes.set_xscale("symlog", linthresh=10, linscale=0.4)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.set(xlim=(0, updates[-1]), ylim=(-2, 102))

@@ -26,9 +26,9 @@ class Figures:
         return f"{self.text} (paper: {self.published})" if self.published else self.text
 
     def parts(self) -> list[str]:
-        """One for each arm."""
+        """One for each arm, with the published figure in brackets."""
         pairs = zip_longest(self.text.split(" / "), self.published.split(" / "), fillvalue="")
-        return [Figures(*pair).with_published for pair in pairs]
+        return [f"{ours} [{published}]" if published else ours for ours, published in pairs]
 
 
 @dataclass(frozen=True)
