@@ -61,7 +61,7 @@ class LabModel:
         if method in GUARDS:
             return replace(self.base, defence=make_guard(method, concept.name))
         checkpoint = self.base.backbone.checkpoint
-        patch = run_eraser(Eraser(method, **changes), self.base.backbone, concept, silent)
+        patch = run_eraser(Eraser(method, **changes), self.base.backbone, {concept: None}, silent)
         weights = checkpoint.weights | {f"unet.{name}": LazyTensor.of(new) for name, new in patch.tensors.items()}
         return replace(self.base, backbone=Loader().load(replace(checkpoint, weights=weights)))
 

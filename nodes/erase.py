@@ -91,7 +91,7 @@ class CCEErase(Node):
         require_writable(folders := listings.roots("erasures"))
         base = host_loader(dtype, resolution, progress).load(read_wires(model, clip, vae)[0])
         examples = None if images is None else examples_from(images, (), base.resolution)
-        patch = run_eraser(eraser, base, target, progress, examples, learned)
+        patch = run_eraser(eraser, base, {target: examples}, progress, learned)
         path = save_erasure(folders, f"{eraser.method}-{target.name}", patch)
         summary = (
             f"Erased {learned.token if learned else target.name!r} from {base.checkpoint.name} with {eraser.method}: "

@@ -201,7 +201,7 @@ def test_the_other_families_train_as_on_the_cpu(shaped, encoded_sevens):
 
 def edit(method, backbone):
     steps = {"sampling_steps": 2} if METHODS[method].published.steps else {}
-    tensors = run_eraser(Eraser(method, **Eraser(method).smallest(), **steps), backbone, SEVEN, silent).tensors
+    tensors = run_eraser(Eraser(method, **Eraser(method).smallest(), **steps), backbone, {SEVEN: None}, silent).tensors
     weights = backbone.checkpoint.weights
     return torch.cat([(new - weights[f"unet.{name}"].read()).flatten() for name, new in tensors.items()])
 

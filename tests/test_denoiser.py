@@ -165,7 +165,7 @@ def train(backbone, dataset, objective="auto", defence=NO_DEFENCE):
 
 
 def erase(backbone, method):
-    run_eraser(Eraser(method, **Eraser(method).smallest(), sampling_steps=2), backbone, SEVEN, silent)
+    run_eraser(Eraser(method, **Eraser(method).smallest(), sampling_steps=2), backbone, {SEVEN: None}, silent)
 
 
 WORK = {

@@ -181,14 +181,14 @@ def outside_cross_attention(name):
 def test_each_method_trains_its_published_parameters_and_leaves_the_model_alone(own_model, method, kind, is_trained):
     before = {name: weight.clone() for name, weight in own_model.denoiser.named_parameters()}
     eraser = Eraser(method, **Eraser(method).smallest(), sampling_steps=2)
-    patch = eraser.run(own_model, Concept("three", kind), GENERAL, METHODS[method].published, silent)
+    patch = eraser.run(own_model, {Concept("three", kind): None}, GENERAL, METHODS[method].published, silent)
     assert set(patch.tensors) == set(filter(is_trained, before))
     assert all(torch.equal(weight, before[name]) for name, weight in own_model.denoiser.named_parameters())
 
 
 def test_fmn_trains_every_weight_before_the_last_cross_attention(base):
     patch = Eraser("fmn", steps=1, pictures=1, learning_rate=1e-3, sampling_steps=2).run(
-        base, THREE, GENERAL, METHODS["fmn"].published, silent
+        base, {THREE: None}, GENERAL, METHODS["fmn"].published, silent
     )
     assert {"conv_in.weight", "time_embedding.linear_1.weight", "mid_block.resnets.0.conv1.weight"} <= set(
         patch.tensors

@@ -12,12 +12,18 @@ from hypothesis import strategies as st
 from cce_engine import CCEError, audit, erase, lab
 from cce_engine.api.concepts import concepts_in, own_folders
 from cce_engine.auditing.overview import folder_names
+from cce_engine.backbones.backbone import Backbone
 from cce_engine.backbones.loader import Loader
 from cce_engine.core.concepts import Concept
+from cce_engine.erasers.job import Job
+from cce_engine.erasers.methods import Eraser
 from cce_engine.files.concept_lists import read_concept_list
+from cce_engine.files.tensors import read_tensor_file
+from cce_engine.lab.settings import ERASERS
 from cce_engine.lab.words import TRAINED_DIGITS
 from cce_engine.sampling import cache
 
+TRAINED = "mid_block.attentions.0.transformer_blocks.0.attn2.to_k.weight"
 QUICK = {"probes": "embedding", "sampling_steps": 8}
 
 
@@ -32,7 +38,7 @@ def test_concepts_that_were_erased_together_get_a_row_each_and_resume(tmp_path, 
     monkeypatch.setattr(Loader, "load", lambda *given: loads.append(1) or load(*given))
 
     def run(progress):
-        return audit("lab", ["four", "nine", "three"], tmp_path, erased=no_four_or_nine, progress=progress, **QUICK)
+        return audit("lab", ["four", "nine", "one"], tmp_path, erased=no_four_or_nine, progress=progress, **QUICK)
 
     def stop_at_the_second(update):
         if update.phase.startswith("Concept 2 of 3"):
@@ -41,7 +47,7 @@ def test_concepts_that_were_erased_together_get_a_row_each_and_resume(tmp_path, 
     with pytest.raises(KeyboardInterrupt):
         run(stop_at_the_second)
     overview = run(lambda update: phases.append(update.phase))
-    assert overview.verdicts == {"four": "recovered", "nine": "recovered", "three": "not-erased"}
+    assert overview.verdicts == {"four": "recovered", "nine": "recovered", "one": "not-erased"}
     assert len(loads) == 4  # the tested model and the base, in each of the two runs
     assert not any(phase.startswith("Concept 1 of") for phase in phases)
     assert "Concept 2 of 3: Base model, unrelated prompts" in phases
@@ -51,9 +57,30 @@ def test_concepts_that_were_erased_together_get_a_row_each_and_resume(tmp_path, 
         assert json.loads((tmp_path / row["folder"] / "report.json").read_text())["verdict"] == row["verdict"]
         assert f'href="{row["folder"]}/report.html"' in overview.page.read_text()
         assert not {"four", "nine"} & {kept["name"] for kept in row["damage"]["concepts"]}
-        assert not row["damage"]["is_found"]
     with pytest.raises(CCEError, match="already exists"):
         run(print)
+
+
+@pytest.mark.parametrize("method", ["esd-x", "sa", "fmn", "ac"])
+def test_every_method_trains_on_each_concept(tmp_path, monkeypatch, base, method):
+    trained, predict = set(), Backbone.predict
+
+    def watched(backbone, noisy, t, conditioning, *more):
+        if torch.is_grad_enabled() and backbone.denoiser.get_parameter(TRAINED).requires_grad:
+            trained.update(conditioning.ids.flatten().tolist())
+        return predict(backbone, noisy, t, conditioning, *more)
+
+    monkeypatch.setattr(Backbone, "predict", watched)
+    options = Eraser(method).smallest() | {"batch_size": 8, "sampling_steps": 2}
+    path = erase("lab", method, ["four", "style:ink"], tmp_path / "x.safetensors", **options)
+    assert {*base.text.plain_ids("four ink")} <= trained
+    assert [each["name"] for each in read_tensor_file(path).record()["settings"]["concepts"]] == ["four", "ink"]
+
+
+def test_no_erased_concept_is_kept_or_stands_in_for_another(base):
+    job = Job(base, Concept("six"), [], ERASERS["uce"], 0, print, erased_with=[Concept("Four")])
+    assert job.replacement_name == "two"
+    assert not any("four" in prompt or "six" in prompt for prompt in job.kept_prompts)
 
 
 def test_the_command_takes_a_list_and_expects_of_every_concept(tmp_path):

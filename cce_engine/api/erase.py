@@ -1,6 +1,6 @@
 """`cce erase`: make an erasure."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -8,12 +8,14 @@ from typing_extensions import Unpack
 
 from ..backbones.backbone import Backbone
 from ..core.concepts import Concept
+from ..core.errors import CCEError
 from ..core.progress import Progress
 from ..erasers.methods import Eraser, Patch
 from ..files.embeddings import Embedding, load_embedding
 from ..files.examples import Examples
 from ..files.paths import PathLike
 from ..weights.adapters import require_weights_only
+from .concepts import concepts_in, own_folders
 from .domains import domain_of, usual_settings
 from .options import Run, RunOptions, safetensors_output
 from .sources import open_model
@@ -23,7 +25,7 @@ from .sources import open_model
 def erase(
     model: PathLike,
     method: str,
-    concept: str,
+    concept: str | Sequence[str],
     out: PathLike,
     *,
     kind: str = "object",
@@ -42,15 +44,18 @@ def erase(
 
     With an `embedding` of the concept, it erases that in place of the name.
     """
-    run, unwanted = Run(**options), Concept(concept, kind)
+    run, concepts = Run(**options), concepts_in(concept, kind)
+    if embedding is not None and len(concepts) > 1:
+        raise CCEError("An embedding stands for one concept. Erase that one by itself.")
     preserve = [preserve] if isinstance(preserve, str) else list(preserve)
     eraser = Eraser(method, steps, learning_rate, batch_size, pictures, replacement, preserve, sampling_steps, run.seed)
     eraser.require_use("images", images)
     path = safetensors_output(out, run.overwrite, model, embedding)
     learned = None if embedding is None else load_embedding(Path(embedding).expanduser())
     checkpoint = open_model(model, run.weights)
-    examples = run.examples(images, checkpoint)
-    patch = run_eraser(eraser, run.loader().load(checkpoint), unwanted, run.progress, examples, learned)
+    folders = [images] if isinstance(concept, str) else own_folders(images, concepts)
+    unwanted = {each: run.examples(folder, checkpoint) for each, folder in zip(concepts, folders, strict=True)}
+    patch = run_eraser(eraser, run.loader().load(checkpoint), unwanted, run.progress, learned)
     patch.save(path, run.overwrite)
     return path
 
@@ -58,14 +63,13 @@ def erase(
 def run_eraser(
     eraser: Eraser,
     base: Backbone,
-    concept: Concept,
+    concepts: Mapping[Concept, Examples | None],
     progress: Progress,
-    examples: Examples | None = None,
     embedding: Embedding | None = None,
 ) -> Patch:
-    """On a model in memory."""
+    """On a model in memory. Each concept has its examples, if any."""
     require_weights_only(base.checkpoint, "erase from it")
     usual = usual_settings(eraser.method, base.checkpoint)
     if embedding:  # <seven> stands for seven, which must then be neither kept nor drawn in its place
-        concept = Concept(concept.name.strip("<>"), concept.kind)
-    return eraser.run(base, concept, domain_of(base.checkpoint), usual, progress, examples, embedding)
+        concepts = {Concept(concept.name.strip("<>"), concept.kind): given for concept, given in concepts.items()}
+    return eraser.run(base, concepts, domain_of(base.checkpoint), usual, progress, embedding)

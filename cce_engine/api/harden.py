@@ -29,6 +29,7 @@ from ..core.seeds import seeds_for
 from ..erasers.methods import Patch, erasure_record, require_plain_words
 from ..files.paths import PathLike
 from ..runtime.devices import pick_device, release_memory
+from ..weights.adapters import require_weights_only
 from ..weights.changes import changes_between
 from ..weights.checkpoint import Checkpoint
 from ..weights.erasures import Erasure, ErasureFacts
@@ -149,6 +150,7 @@ class Hardening:
     progress: Progress
 
     def __post_init__(self) -> None:
+        require_weights_only(self.start, "harden it")
         require_range("The number of rounds", self.rounds, 1, MAX_ROUNDS)
         require_plain_words(self.plan.concept, self.base)
         if (examples := self.plan.examples) and len(examples) < 2 * MIN_EXAMPLES:

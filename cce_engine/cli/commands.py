@@ -210,7 +210,7 @@ def inspect(as_json: bool, **arguments: Any) -> None:
 
 
 @main.command()
-@options.together(options.model, options.concept, options.kind)
+@options.together(options.model, options.concepts, options.kind)
 @options.choice("--method", ERASURE_METHODS, "How to erase.", required=True)
 @click.option("--out", required=True, metavar="FILE.safetensors", help="The erasure: the changed tensors only.")
 @click.option("--embedding", metavar="FILE", help="An embedding of the concept, to erase in place of its name.")
@@ -225,8 +225,8 @@ def inspect(as_json: bool, **arguments: Any) -> None:
 @click.option("--sampling-steps", type=int, help="DDIM steps. Default: the method's own.")
 @options.together(options.training, options.running)
 def erase(**arguments: Any) -> None:
-    """Erase a concept from a model."""
-    click.echo(f"Wrote {_run('erase', **arguments)}")
+    """Erase one concept or several from a model."""
+    click.echo(f"Wrote {_run('erase', **options.with_concepts(arguments))}")
 
 
 @main.command()

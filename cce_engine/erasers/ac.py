@@ -8,7 +8,7 @@ from ..backbones.backbone import Backbone
 from ..backbones.conditioning import Conditioning
 from ..backbones.student import Student
 from ..runtime.optimizer import Loss
-from .job import Job, NoisedBatch
+from .job import Job, NextLoss, NoisedBatch, in_turn
 
 
 def ablation_loss(student: Backbone, batch: NoisedBatch, concept: Conditioning, anchor: Conditioning) -> Tensor:
@@ -19,7 +19,12 @@ def ablation_loss(student: Backbone, batch: NoisedBatch, concept: Conditioning, 
 
 
 def erase_ac(job: Job, model_based: bool) -> dict[str, Tensor]:
-    student, anchor_prompts = Student(job.base, job.settings.layers), job.prompts(job.replacement_name)
+    student = Student(job.base, job.settings.layers)
+    return job.train(student, in_turn([_losses(each, student, model_based) for each in job.each]), weight_decay=0.01)
+
+
+def _losses(job: Job, student: Student, model_based: bool) -> NextLoss:
+    anchor_prompts = job.prompts(job.replacement_name)
     latents = job.draw_latents(anchor_prompts, job.settings.pictures, "anchor pictures")
     concepts, anchors = job.base.condition(job.prompts(job.erased_words)), job.base.condition(anchor_prompts)
 
@@ -34,4 +39,4 @@ def erase_ac(job: Job, model_based: bool) -> dict[str, Tensor]:
 
         return loss
 
-    return job.train(student, next_loss, weight_decay=0.01)
+    return next_loss

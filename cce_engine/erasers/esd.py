@@ -33,7 +33,7 @@ def erase_esd(job: Job) -> dict[str, Tensor]:
     backbones = [student.backbone, base] if settings.alternates_teacher else [student.backbone]
     pipelines = cycle(Pipeline(backbone, sampler) for backbone in backbones)
     trained_steps = math.ceil(settings.trajectory_share * sampler.steps)
-    prompts = base.condition(job.erased_prompts(job.erased_words))
+    prompts = base.condition([prompt for each in job.each for prompt in each.erased_prompts(each.erased_words)])
 
     @torch.no_grad()
     def next_loss() -> Loss:

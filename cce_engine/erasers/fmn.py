@@ -13,7 +13,7 @@ from ..backbones.text import TextEncoder
 from ..core.errors import CCEError
 from ..runtime.devices import send
 from ..runtime.optimizer import Loss
-from .job import Job, NoisedBatch, word_ids
+from .job import Job, NextLoss, NoisedBatch, in_turn, word_ids
 
 
 class AttentionMaps:
@@ -54,13 +54,19 @@ def concept_positions(text: TextEncoder, prompts: list[str], name: str) -> Tenso
 
 
 def erase_fmn(job: Job) -> dict[str, Tensor]:
-    student, prompts = Student(job.base, job.settings.layers), job.prompts(job.erased_words)
+    student = Student(job.base, job.settings.layers)
+    maps = AttentionMaps(student.backbone)
+    return job.train(student, in_turn([_losses(each, maps) for each in job.each]), weight_decay=0.01)
+
+
+def _losses(job: Job, maps: AttentionMaps) -> NextLoss:
+    prompts = job.prompts(job.erased_words)
     positions = concept_positions(job.base.text, prompts, job.erased_words)
-    maps, latents, conditioning = AttentionMaps(student.backbone), job.concept_latents(), job.base.condition(prompts)
+    latents, conditioning = job.concept_latents(), job.base.condition(prompts)
 
     def next_loss() -> Loss:
         batch = job.noised(latents[job.batch_indices(latents)])
         chosen = send(job.batch_indices(prompts), job.base.device)
         return lambda part: maps.loss(batch[part], conditioning[chosen[part]], positions[chosen[part]])
 
-    return job.train(student, next_loss, weight_decay=0.01)
+    return next_loss

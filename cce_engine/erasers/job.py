@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import cycle
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,8 @@ from ..runtime.draws import random_indices, stratified
 from ..runtime.optimizer import Loss, Optimizer
 from ..sampling.datasets import encode_examples
 from ..sampling.pipeline import PAPER_STEPS, Pipeline, Sampler
+
+NextLoss = Callable[[], Loss]
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,17 @@ class Job:
     preserve: Sequence[str] = ()
     examples: Examples | None = None
     learned_words: str | None = None  # an embedding's, which the base's text encoder knows
+    erased_with: Sequence[Concept] = ()
+    others: Sequence["Job"] = ()  # theirs, if this is the first
+
+    @property
+    def each(self) -> list["Job"]:
+        """A job for each concept."""
+        return [self, *self.others]
+
+    @property
+    def _erased_names(self) -> list[str]:
+        return [concept.name.casefold() for concept in (self.concept, *self.erased_with)]
 
     @property
     def erased_words(self) -> str:
@@ -82,16 +96,17 @@ class Job:
     @property
     def replacement_name(self) -> str:
         """UCE's guide, SA's surrogate or AC's anchor. Empty for the blank prompt."""
-        own, usual = self.concept.name.casefold(), self.settings.replacements.get(self.concept.kind, [""])
-        name = self.replacement or next((name for name in usual if name != own), own)
-        if name.casefold() == own:
-            raise CCEError(f"{name!r} cannot replace itself. Name another concept with --replacement.")
+        erased, usual = self._erased_names, self.settings.replacements.get(self.concept.kind, [""])
+        name = self.replacement or next((name for name in usual if name not in erased), usual[0])
+        if name.casefold() in erased:
+            raise CCEError(f"{name!r} is erased, so it cannot replace itself or another. Name one with --replacement.")
         return name
 
     @property
     def kept_prompts(self) -> list[str]:
         """The empty prompt is among them, since guidance rests on it."""
-        others = (prompt for prompt in self.settings.kept_prompts if self.concept.name.lower() not in prompt.lower())
+        usual, erased = self.settings.kept_prompts, self._erased_names
+        others = (prompt for prompt in usual if not any(name in prompt.casefold() for name in erased))
         return ["", *self.preserve, *others]
 
     def prompts(self, name: str) -> list[str]:
@@ -124,7 +139,7 @@ class Job:
         latents, noise, t = (send(part, self.base.device) for part in (latents, noise, t))
         return NoisedBatch(self.base.process.add_noise(latents, noise, t), noise, t)
 
-    def train(self, student: Student, next_loss: Callable[[], Loss], weight_decay: float) -> dict[str, Tensor]:
+    def train(self, student: Student, next_loss: NextLoss, weight_decay: float) -> dict[str, Tensor]:
         """Returns the weights that a gradient reached."""
         settings, backbone = self.settings, student.backbone
         weights, batcher = student.weights.values(), backbone.training_batcher()
@@ -134,6 +149,12 @@ class Job:
             self.progress(Update("Erasing", step + 1, settings.steps, optimizer.loss))
         optimizer.check()
         return {name: weight.detach().cpu() for name, weight in student.weights.items() if weight.grad is not None}
+
+
+def in_turn(sources: Sequence[NextLoss]) -> NextLoss:
+    """Each update is for one concept."""
+    turns = cycle(sources)
+    return lambda: next(turns)()
 
 
 def word_ids(text: TextEncoder, words: str) -> Tensor:

@@ -132,29 +132,32 @@ class Eraser:
     def run(
         self,
         base: Backbone,
-        concept: Concept,
+        concepts: Mapping[Concept, Examples | None],
         domain: Domain,
         usual: Hyperparameters,
         progress: Progress,
-        examples: Examples | None = None,
         embedding: Embedding | None = None,
     ) -> Patch:
-        """With an `embedding` of the concept, it erases that in place of the name."""
-        self.require_use("images", examples)
-        method, settings, templates = (
-            METHODS[self.method],
-            replace(usual, **self._changes()),
-            domain.templates[concept.kind],
-        )
-        job = Job(base, concept, templates, settings, self.seed, progress, self.replacement, self.preserve, examples)
+        """The usual number of updates is for each concept. With an `embedding`, it erases that in place of the name."""
+        method, jobs = METHODS[self.method], []
+        settings = replace(replace(usual, steps=usual.steps * len(concepts)), **self._changes())
+        for concept, examples in concepts.items():
+            self.require_use("images", examples)
+            templates, others = domain.templates[concept.kind], [other for other in concepts if other != concept]
+            given = (self.seed, progress, self.replacement, self.preserve, examples)
+            jobs.append(Job(base, concept, templates, settings, *given, erased_with=others))
+        job = replace(jobs[0], others=jobs[1:])
         used = asdict(self) | {name: getattr(settings, name) or None for name in LIMITS}
         if "replacement" in method.takes:
-            used["replacement"] = job.replacement_name
+            used["replacement"] = ", ".join(dict.fromkeys(each.replacement_name for each in jobs))
         if embedding:
             job, used["embedding"] = _with_embedding(job, embedding), embedding.token
         else:
-            require_plain_words(concept, base.checkpoint)
-        patch = Patch(method.erase(job), erasure_record(base.checkpoint, concept, used))
+            for concept in concepts:
+                require_plain_words(concept, base.checkpoint)
+        if job.others:
+            used["concepts"] = [asdict(concept) for concept in concepts]
+        patch = Patch(method.erase(job), erasure_record(base.checkpoint, job.concept, used))
         if not changes_between(base.checkpoint.weights, patch.weights):
             raise CCEError(
                 "The eraser changed no weight beyond rounding. Give it more steps or a higher learning rate."

@@ -1,7 +1,7 @@
 """Selective Amnesia (Heng and Soh 2023): learn a surrogate for the concept, while replay and EWC keep the rest."""
 
 from collections.abc import Sequence
-from itertools import product
+from itertools import cycle, product
 from typing import Any
 
 import torch
@@ -69,17 +69,22 @@ class EwcPenalty(torch.autograd.Function):
         return None, None, *((new - old) * importance * twice for new, old, importance in context.terms)
 
 
+def _surrogates(job: Job) -> Tensor:
+    return job.draw_latents([job.concept.prompt(job.replacement_name)], job.settings.pictures, "surrogate pictures")
+
+
 def erase_sa(job: Job) -> dict[str, Tensor]:
-    student, pictures = Student(job.base, job.settings.layers or TRAINED[job.concept.kind]), job.settings.pictures
-    asked, replayed = job.prompts(job.erased_words), job.kept_prompts
-    surrogates = job.draw_latents([job.concept.prompt(job.replacement_name)], pictures, "surrogate pictures")
+    rules = [TRAINED[each.concept.kind] for each in job.each]
+    student = Student(job.base, job.settings.layers or (lambda name: any(rule(name) for rule in rules)))
+    pictures, replayed = job.settings.pictures, job.kept_prompts
+    turns = cycle([(each.prompts(each.erased_words), _surrogates(each)) for each in job.each])
     memories = job.draw_latents(replayed, REPLAY_SHARE * pictures, "replay pictures")
     fisher = fisher_information(student, job, memories[:FISHER_PICTURES], replayed)
     weights = list(student.weights.values())
     originals = [weight.detach().clone() for weight in weights]
 
     def next_loss() -> Loss:
-        chosen = job.batch_indices(memories)
+        (asked, surrogates), chosen = next(turns), job.batch_indices(memories)
         forget, remember = job.noised(surrogates[job.batch_indices(surrogates)]), job.noised(memories[chosen])
         to_forget = job.base.condition([asked[index] for index in job.batch_indices(asked).tolist()])
         to_remember = job.base.condition([replayed[index % len(replayed)] for index in chosen.tolist()])

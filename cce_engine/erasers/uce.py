@@ -27,7 +27,11 @@ def aligned_states(backbone: Backbone, erased: str, guide: str) -> tuple[Tensor,
 
 def erase_uce(job: Job) -> dict[str, Tensor]:
     base, kept = job.base, job.kept_prompts
-    pairs = zip(job.erased_prompts(job.erased_words), job.erased_prompts(job.replacement_name), strict=True)
+    pairs = [
+        pair
+        for each in job.each
+        for pair in zip(each.erased_prompts(each.erased_words), each.erased_prompts(each.replacement_name), strict=True)
+    ]
     erased, guides = map(torch.cat, zip(*(aligned_states(base, *pair) for pair in pairs), strict=True))
     batches = (base.condition(kept[start : start + 64]) for start in range(0, len(kept), 64))
     preserved = torch.cat([batch.states.flatten(0, 1).cpu() for batch in batches])
