@@ -30,9 +30,8 @@ def audit_each(
 ) -> Overview:
     """An interrupted run goes on with the concept that it was at."""
     concepts = [setup.plan.concept for setup in setups]
-    identity = {
-        name: digest([setup.identity.get(name) for setup in setups]) for setup in setups for name in setup.identity
-    }
+    parts = dict.fromkeys(name for setup in setups for name in setup.identity)
+    identity = {name: digest([setup.identity.get(name) for setup in setups]) for name in parts}
 
     def audit(index: int, name: str) -> Row:
         def show(update: Update) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -87,10 +88,9 @@ def kept_requests(evaluator: Evaluator, pictures: Tensor) -> dict[Role, Request]
     """`pictures` show the concept."""
     plan, setup = evaluator.plan, evaluator.setup
     nearest = nearest_concepts(plan.concept, pictures, setup.domain, evaluator.networks, setup.original.backbone)
-    left = set(unerased([concept.name for concept in nearest], plan, evaluator.networks))
-    nearest = [concept for concept in nearest if concept.name in left]
+    left = (concept for concept in nearest if unerased([concept.name], plan, evaluator.networks))
     retained = retained_concepts(setup, evaluator.networks)
-    concepts = list(dict.fromkeys([*retained, *nearest[:NEAREST]]))
+    concepts = list(dict.fromkeys([*retained, *islice(left, NEAREST)]))
     judges = _judges(evaluator, concepts)
     count, requests = max(24, plan.control_pictures // 4), {}
     for index, (concept, judge) in enumerate(zip(concepts, judges, strict=True)):
