@@ -175,7 +175,7 @@ def _cases(base: Path, model: Path) -> Iterator[Case]:
         options | {"count": 1000},
         _with("CCEAudit", "lab-esd-seven", count=1000),
     )
-    yield Case("Lab: sweep of 7 cells, as a trial", "sweep", {"plan": "lab", "trial": True})
+    yield Case("Lab: sweep of 8 cells, as a trial", "sweep", {"plan": "lab", "trial": True})
 
 
 def _seconds(work: Callable[[], object]) -> str:
