@@ -29,7 +29,7 @@ class PairedText(TextEncoder):
 
     @cached_property
     def clip(self) -> TextEncoder:
-        return TextEncoder(self.networks, self.clip_tokenizer, {}, self.architecture)
+        return TextEncoder(self.networks, self.clip_tokenizer, self.added_words, self.architecture)
 
     @cached_property
     def table(self) -> Tensor:

@@ -73,7 +73,7 @@ class TextEncoder:
 
     def last_word(self, prompt: str) -> int:
         """The position of the prompt's last token before the end token."""
-        return min(len(self.plain_ids(prompt)), self.room)
+        return min(len(self._tokenize(prompt, None, 0)), self.room)
 
     def ids(self, prompts: Sequence[str], token: str | None = None, vectors: int = 0) -> Tensor:
         """[prompts, length]. Each prompt must hold `token`, which stands for that many learned vectors."""

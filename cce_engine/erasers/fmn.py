@@ -13,7 +13,7 @@ from ..backbones.text import TextEncoder
 from ..core.errors import CCEError
 from ..runtime.devices import send
 from ..runtime.optimizer import Loss
-from .job import Job, NoisedBatch
+from .job import Job, NextLoss, NoisedBatch, in_turn, word_ids
 
 
 class AttentionMaps:
@@ -44,7 +44,7 @@ class AttentionMaps:
 
 def concept_positions(text: TextEncoder, prompts: list[str], name: str) -> Tensor:
     """bool [prompts, length]: the concept's tokens, and every end token, which sums the prompt up."""
-    ids, word = text.ids(prompts), torch.tensor(text.plain_ids(name), device=text.table.device)
+    ids, word = text.ids(prompts), word_ids(text, name)
     if len(word) > ids.shape[1] // 2:
         raise CCEError("The concept's name is too long for Forget-Me-Not to find it in a prompt.")
     positions = ids == text.tokenizer.eos_token_id
@@ -54,13 +54,19 @@ def concept_positions(text: TextEncoder, prompts: list[str], name: str) -> Tenso
 
 
 def erase_fmn(job: Job) -> dict[str, Tensor]:
-    student, prompts = Student(job.base, job.settings.layers), job.prompts(job.concept.name)
-    positions = concept_positions(job.base.text, prompts, job.concept.name)
-    maps, latents, conditioning = AttentionMaps(student.backbone), job.concept_latents(), job.base.condition(prompts)
+    student = Student(job.base, job.settings.layers)
+    maps = AttentionMaps(student.backbone)
+    return job.train(student, in_turn([_losses(each, maps) for each in job.each]), weight_decay=0.01)
+
+
+def _losses(job: Job, maps: AttentionMaps) -> NextLoss:
+    prompts = job.prompts(job.erased_words)
+    positions = concept_positions(job.base.text, prompts, job.erased_words)
+    latents, conditioning = job.concept_latents(), job.base.condition(prompts)
 
     def next_loss() -> Loss:
         batch = job.noised(latents[job.batch_indices(latents)])
         chosen = send(job.batch_indices(prompts), job.base.device)
         return lambda part: maps.loss(batch[part], conditioning[chosen[part]], positions[chosen[part]])
 
-    return job.train(student, next_loss, weight_decay=0.01)
+    return next_loss

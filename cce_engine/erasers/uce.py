@@ -29,14 +29,19 @@ def aligned_states(backbone: Backbone, erased: str, guide: str) -> tuple[Tensor,
 
 def erase_uce(job: Job) -> dict[str, Tensor]:
     base, kept, scale = job.base, job.kept_prompts, max(0.1, 1 / len(job.kept_prompts))
-    prompts = job.erased_prompts(job.concept.name), job.erased_prompts(job.replacement_name)
-    pairs = zip(*prompts, strict=True)
+    pairs = [
+        pair
+        for each in job.each
+        for pair in zip(each.erased_prompts(each.erased_words), each.erased_prompts(each.replacement_name), strict=True)
+    ]
     erased, guides = map(torch.cat, zip(*(aligned_states(base, *pair) for pair in pairs), strict=True))
     batches = (base.condition(kept[start : start + 64]) for start in range(0, len(kept), 64))
     preserved = torch.cat([batch.states.flatten(0, 1).cpu() for batch in batches])
     factors = {is_text_projection: edit_factor(erased, guides, preserved, scale)}
     if any(map(is_pooled_projection, base.checkpoint.weights)):
-        erased, guides, preserved = (cast(Tensor, base.condition(texts).pooled) for texts in (*prompts, kept))
+        erased, guides, preserved = (
+            cast(Tensor, base.condition(texts).pooled) for texts in (*zip(*pairs, strict=True), kept)
+        )
         factors[is_pooled_projection] = edit_factor(erased, guides, preserved, scale)
     return {
         name.removeprefix("unet."): (lazy.read().cpu().double() @ factor).float()
