@@ -34,4 +34,5 @@ def test_a_graph_brings_the_erased_digit_back(comfy, rate):
     )
     rates = {arm: rate(to_pictures(drawn[arm]), "seven") for arm in ("base", "erased", "inverted")}
     print(rates)
-    assert rates["erased"] <= 0.2 and min(rates["base"], rates["inverted"]) >= 0.6
+    assert rates["erased"] <= 0.2
+    assert min(rates["base"], rates["inverted"]) >= 0.6

@@ -244,7 +244,7 @@ def _set_data(tensor, data):
     return torch._C._swap_tensor_impl(tensor, moved)
 
 
-def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None):
+def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
     """A fused kernel, as on CUDA. Left to itself, torch builds and keeps the matrix here, as it does on MPS."""
     if type(query) is not OnCard or CARD.is_mps:
         return _plain_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)

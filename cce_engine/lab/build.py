@@ -62,7 +62,7 @@ def build(out: Path, hard: bool, shape: str, share: float) -> None:
             f"The judge names {train_judge(masks, labels, out / JUDGE.name, steps['judge']):.1%} of held-out digits."
         )
         base = Loader().load(open_checkpoint(model))
-        patch = Eraser("esd-x").run(base, Concept(DEMO_CONCEPT), DOMAIN, ERASERS["esd-x"], silent)
+        patch = Eraser("esd-x").run(base, {Concept(DEMO_CONCEPT): None}, DOMAIN, ERASERS["esd-x"], silent)
         patch.save(out / BUNDLED[DEMO_ERASURE].name)
         for index, zero in enumerate(plain_digits(DIGITS.index(NEVER_TRAINED), slice(30))):
             save_png(to_pil(zero), out / "zeros" / f"{index:02d}.png")

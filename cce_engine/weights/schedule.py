@@ -14,8 +14,8 @@ from ..core.errors import CCEError, some_of
 
 SD_SCHEDULE = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
 FLOW_SCHEDULER = "FlowMatchEulerDiscreteScheduler"
-UNFOLLOWED = ("invert_sigmas", "shift_terminal", "stochastic_sampling")
-UNFOLLOWED += tuple(f"use_{kind}_sigmas" for kind in ("karras", "exponential", "beta"))
+UNFOLLOWED = ["invert_sigmas", "shift_terminal", "stochastic_sampling"]
+UNFOLLOWED += [f"use_{kind}_sigmas" for kind in ("karras", "exponential", "beta")]
 
 
 @dataclass(frozen=True)
