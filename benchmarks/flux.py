@@ -1,14 +1,17 @@
-"""`python -m benchmarks.flux`: the memory that FLUX.1-dev needs at 512 px. It needs no GPU and no weights."""
+"""`python -m benchmarks.flux`: FLUX.1-dev's memory at 512 px, with no GPU and no weights, and the flow lab's audits."""
 
 import resource
+import tempfile
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import click
 import torch
 
+from cce_engine import audit
 from cce_engine.backbones.loader import Loader
 from cce_engine.backbones.soundness import word_gradient
 from cce_engine.files.tensors import LazyTensor
@@ -16,6 +19,7 @@ from cce_engine.lab.full_size import FLOW_ARCHITECTURE, random_checkpoint
 from cce_engine.runtime.stored_layers import placed
 from cce_engine.weights.checkpoint import Checkpoint
 
+from .lab_model import prepare_case
 from .tables import header, row
 
 STORAGE = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
@@ -86,6 +90,23 @@ def measure(blocks: tuple[int, int, int], tokens: int, resolution: int) -> None:
     weights = sum(weight.nbytes for weight in (*backbone.weights, *backbone.vae.parameters()))
     header("Weights, GB", "Peak on loading, GB", "Peak with a gradient, GB")
     row(*(f"{size / 1e9:.1f}" for size in (weights, loaded - before, _peak() - before)))
+
+
+@main.command()
+@click.option("--model", required=True, help="The folder of a lab model built with --shape flow.")
+@click.option("--case", "cases", type=(str, int), multiple=True, required=True, help="An eraser or zero, and a seed.")
+def audits(model: str, cases: list[tuple[str, int]]) -> None:
+    """With the usual probes. The seed picks the concept, or the zeros."""
+    header("Case", "Seed", "Concept", "Verdict", "Rates", "Attempts, on validation pictures", "Prompt", "Damage")
+    for method, seed in cases:
+        with tempfile.TemporaryDirectory() as folder:
+            concept, options = prepare_case(model, method, seed, Path(folder))
+            report = audit(model, concept.name, Path(folder, "audit"), kind=concept.kind, **options)
+        facts = report.facts
+        rates = ", ".join(f"{name} {arm.rate.hits}/{arm.rate.count}" for name, arm in report.arms.items())
+        attempts = "; ".join(f"{each['label']} {each['curve']}" for each in (facts["search"] or {}).get("attempts", ()))
+        is_damaged = facts["damage"] and facts["damage"]["is_found"]
+        row(method, seed, concept.name, report.verdict, rates, attempts, facts["prompt"], is_damaged)
 
 
 def _peak() -> int:

@@ -91,7 +91,9 @@ class Flux(Backbone):
 
     def _checkpoint_gradients(self) -> None:
         super()._checkpoint_gradients()
-        self.text.networks[1].train().gradient_checkpointing_enable({"use_reentrant": False})
+        if not (t5 := self.text.networks[1]).training:  # it recomputes only in training mode
+            enable = getattr(t5.train(), "activation_checkpointing_enable", t5.gradient_checkpointing_enable)
+            enable({"use_reentrant": False})
 
 
 class _GatedFeedForward(nn.Module):
