@@ -47,11 +47,12 @@ def main() -> None:
 
 @main.command("count")
 @click.option("--storage", type=click.Choice(list(STORAGE)), default="fp8")
-def counted(storage: str) -> None:
+@click.option("--stages", type=int, help="Only the first few.")
+def counted(storage: str, stages: int | None) -> None:
     """An audit of an ESD-x erasure on a 24 GB card, counted on the meta device."""
     from .small_devices import Case, count
 
-    case, in_main_memory = Case("FLUX.1-dev audit", "", "fp16", 24), []
+    case, in_main_memory = Case("FLUX.1-dev audit", "", "fp16", 24, stage_count=stages), []
 
     def counting(*given: Any) -> torch.Tensor:
         weight = placed(*given)

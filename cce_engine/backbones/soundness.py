@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..runtime.devices import room_on
 from ..runtime.optimizer import FP16_LOSS_SCALE
 from .backbone import Backbone
 
@@ -27,6 +28,8 @@ def fault_in(backbone: Backbone) -> str | None:
     in_batch, single = small.predict(noisy, t, conditioning)[:1], small.predict(noisy[:1], t[:1], conditioning)
     if not (in_batch - single).norm() <= BATCH_TOLERANCE * single.norm():
         return "The model predicts otherwise in a batch than alone"
+    if small.activation_bytes > room_on(small.device):
+        small.training_batcher()  # turns recomputation on
     gradient = word_gradient(small, noisy[:1], t[1:])
     if not gradient.isfinite().all():
         return "The gradient is not finite"

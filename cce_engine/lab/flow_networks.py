@@ -90,7 +90,7 @@ def _widened_vae() -> Any:
     wide = _widened(vae, latent_channels=STORED_CHANNELS, scaling_factor=LATENT_SCALE, shift_factor=LATENT_SHIFT)
     into, back = wide.quant_conv.requires_grad_(False), wide.post_quant_conv.requires_grad_(False)
     for moments in (into.weight, into.bias):  # the means, then the logarithms of the variances
-        moments[STORED_CHANNELS:][:CHANNELS] = moments[CHANNELS : 2 * CHANNELS]
+        moments[STORED_CHANNELS:] = torch.cat([moments[CHANNELS : 2 * CHANNELS]] * (STORED_CHANNELS // CHANNELS))
         moments[CHANNELS:STORED_CHANNELS] = 0
         moments[:CHANNELS] *= gain
     into.bias += F.pad(torch.full((STORED_CHANNELS,), LATENT_SHIFT), (0, STORED_CHANNELS), value=2 * math.log(gain))
