@@ -138,4 +138,5 @@ def native_vae(checkpoint: Checkpoint) -> Any:
     if mismatch := sorted(tensors.keys() ^ vae.first_stage_model.state_dict().keys()):
         raise CCEError(f"ComfyUI's VAE does not match this model's weights: {some_of(mismatch)}.")
     vae.downscale_ratio = vae.upscale_ratio = checkpoint.architecture.vae_factor
+    vae.latent_channels = config["latent_channels"]
     return vae
