@@ -1,4 +1,4 @@
-"""The parts of an audit, of SA and of hardening that need most memory. Each is the engine's own code, cut to a step or two."""
+"""What needs most memory in an audit, SA and hardening. Each is the engine's own code, cut to a step or two."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -34,7 +34,7 @@ from cce_engine.core.concepts import Concept
 from cce_engine.core.progress import silent
 from cce_engine.erasers.methods import METHODS, Eraser
 from cce_engine.judges.clip_scores import ClipScores
-from cce_engine.lab.settings import DOMAIN
+from cce_engine.lab.settings import DOMAIN, ERASERS
 from cce_engine.probes.embedding.attempts import plan_attempts
 from cce_engine.probes.embedding.recipes import Settings
 from cce_engine.probes.embedding.trainer import Trainer
@@ -54,6 +54,7 @@ ARGUMENTS = {  # beside a model, a concept and an output
     "audit": TINY_AUDIT | {"probes": "embedding"},
     "erase": {"method": "uce"},
     "generate": {"prompt": "a seven", "count": 1, "steps": 1},
+    "harden": {"concept": "zero", "images": lab.ZEROS, "rounds": 1, "budget": 0.001},
     "invert": {"images": lab.ZEROS, "steps": 2},
     "sweep": {"plan": Path(__file__).parent / "stored" / "0.2.0" / "plan.toml"},
 }
@@ -128,11 +129,13 @@ def test_verb(name, tmp_path, short_searches, monkeypatch):
     """For whole audits, the embedding search stands for all probes here."""
     for module in ("demo", "sweeps.cells"):
         monkeypatch.setattr(f"cce_engine.api.{module}.audit", partial(cce_engine.audit, **ARGUMENTS["audit"]))
+    monkeypatch.setattr("cce_engine.api.harden.Plan", partial(Plan, **TINY_AUDIT))
+    monkeypatch.setitem(ERASERS, "harden", replace(ERASERS["harden"], sampling_steps=1))
     verb, out = getattr(cce_engine, name), tmp_path / "out.safetensors"
     usual = {"model": "lab", "concept": "seven", "out": out}
     given = {key: value for key, value in usual.items() if key in signature(verb).parameters}
     with patch.object(Loader, "_build", autospec=True, side_effect=Loader._build) as build:
-        result = verb(**given, **ARGUMENTS.get(name, {}), device=DEVICE)
+        result = verb(**given | ARGUMENTS.get(name, {}), device=DEVICE)
     assert {call.args[0]._device.type for call in build.call_args_list} == {DEVICE}
     assert out.exists() or "out" not in given
     assert not getattr(result, "failures", None)
@@ -331,7 +334,7 @@ def test_mps_gets_no_attention_matrix_that_would_abort_it(model, monkeypatch):
 
 
 @only_stand_in
-@pytest.mark.parametrize("name", ["card in fp32", "mac", "sdxl", "sa"])
+@pytest.mark.parametrize("name", ["card in fp32", "mac", "sdxl", "sa", "hardening"])
 def test_full_size_fits(name, waits_in_training):
     """Up to the first training. `python -m benchmarks.small_devices` counts the other probes and precisions too."""
     from benchmarks.small_devices import CASES, count

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from comfy_host import Graph, NodeError, to_pictures
@@ -123,6 +125,30 @@ def test_the_eraser_node_outputs_the_model_that_its_file_gives(comfy, rate):
     wires = dict(zip(("model", "clip", "vae"), graph.lab(), strict=True))
     again = graph.add("CCEErase", **wires, method="uce", concept="two", kind="object", seed=0, dtype="fp32")[1]
     assert comfy.run(graph, file=again)["file"] == made["file"]
+
+
+def test_the_hardening_node_refuses_a_guard_and_outputs_the_model_that_its_file_gives(comfy):
+    """The base never learned the zero, so both audits end early."""
+
+    def harden(graph, model, clip, vae, **base):
+        images = graph.add("CCELoadImages", folder=lab.ZEROS)[0]
+        settings = {"concept": "zero", "kind": "object", "seed": 0, "rounds": 1, "budget": 0.001}
+        return graph.add("CCEHarden", model=model, clip=clip, vae=vae, images=images, **settings, **base)
+
+    graph = Graph()
+    model, clip, vae = graph.lab()
+    harden(graph, graph.add("CCENegativePrompt", model=model, clip=clip, concept="zero")[0], clip, vae)
+    with pytest.raises(NodeError, match="guard np acts while sampling"):
+        comfy.run(graph)
+    graph = Graph()
+    (base, base_clip, vae), (erased, clip, _) = graph.lab(), graph.lab(lab.DEMO_ERASURE)
+    model, file, verdict, page = harden(graph, erased, clip, vae, base_model=base, base_clip=base_clip)
+    made = comfy.run(graph, file=file, verdict=verdict, page=page, weights=host_weights(graph, model, clip))
+    assert made["verdict"] == "inconclusive"
+    assert "cannot tell whether hardening held" in Path(made["page"]).read_text()
+    graph = Graph()
+    loaded = comfy.run(graph, weights=host_weights(graph, *graph.lab(made["file"])[:2]))["weights"]
+    assert all(torch.equal(tensor, made["weights"][name]) for name, tensor in loaded.items())
 
 
 @pytest.mark.parametrize("strength", [0.5, -1.5])

@@ -8,6 +8,7 @@ from command import cce, cce_error
 from diffusers.models.attention_processor import AttnProcessor
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from cce_engine import erase
 from cce_engine.backbones.loader import Loader
@@ -22,6 +23,7 @@ from cce_engine.erasers.fmn import AttentionMaps, concept_positions
 from cce_engine.erasers.job import Job
 from cce_engine.erasers.methods import METHODS, Eraser
 from cce_engine.erasers.uce import aligned_states, edit_factor
+from cce_engine.files.embeddings import Embedding
 from cce_engine.weights.erasures import read_erasure
 
 THREE = Concept("three")
@@ -232,3 +234,19 @@ def test_an_eraser_that_would_ignore_a_setting_or_do_nothing_says_so(tmp_path, o
         "erase", "--model", "lab", "--concept", "three", "--out", tmp_path / "x.safetensors", *options
     )
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("method", ["esd-x", "uce", "sa", "fmn", "ac"])
+def test_an_embedding_of_some_words_is_erased_as_those_words_are(base, tmp_path, method):
+    words = "neon golu"
+    Embedding("<x>", base.text.words(base.text.plain_ids(words))).save(file := tmp_path / "x.safetensors")
+    small = Eraser(method).smallest() | ({} if method == "uce" else {"sampling_steps": 2})
+    by_words = load_file(erase("lab", method, words, tmp_path / "words.safetensors", **small))
+    learned = load_file(erase("lab", method, "<zero>", tmp_path / "learned.safetensors", embedding=file, **small))
+    assert all(torch.equal(tensor, learned[name]) for name, tensor in by_words.items())
+
+
+@pytest.mark.parametrize("concept", ["<seven>", "embedding:seven"])
+def test_an_embeddings_name_without_its_file_is_refused(tmp_path, concept):
+    words = ("erase", "--model", "lab", "--method", "uce", "--concept", concept, "--out", tmp_path / "x.safetensors")
+    assert f"{concept} names an embedding" in cce_error(*words)

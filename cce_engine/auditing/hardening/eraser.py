@@ -27,7 +27,7 @@ from ...runtime.draws import random_indices, stratified
 from ...runtime.optimizer import Optimizer
 
 REPLAYS_A_PICTURE = 12
-REPLAY_WEIGHT = 1.5
+REPLAY_WEIGHT = 2
 EMPTY_SHARE = 0.2  # of the prompts to keep, since guidance rests on the empty one
 LATEST_SHOWING = 0.6  # the time up to which a noisy latent tells the concept from other things
 OVERSHOOT = 0.5  # without it, several vectors settle on hybrids of the concept and a kept one

@@ -23,15 +23,17 @@ from ...erasers.job import Hyperparameters, Job
 from ...files.embeddings import Embedding, token_for
 from ...files.examples import Examples
 from ...files.tensors import Weights, read_tensor_file, write_tensor_file
-from ...judges.neighbours import NEGATIVE_CONCEPTS, nearest_concepts
+from ...judges.neighbours import nearest_concepts
+from ...probes.embedding.attempts import LEAST_STEPS
 from ...runtime.devices import release_memory
 from ...sampling.datasets import Dataset
-from ..damage import retained_concepts
+from ..damage import NEAREST, REFERENCES, retained_concepts
 from ..evaluator import Evaluator
 from ..examples import NEARLY_ALL, draw_recognised, judge_examples, make_task, training_set
 from .eraser import ReplayEraser, Route, frozen_student
-from .search import search
+from .search import SEVERAL, search
 
+LEAST_PICTURES = 16  # to keep, whatever the budget
 FAILED_SHARE = 0.5  # of the floor: a search has failed if it stays under this, since the audit's is longer
 
 
@@ -45,14 +47,18 @@ class Rounds:
     def __init__(self, evaluator: Evaluator, given: Examples | None, settings: Hyperparameters) -> None:
         self._evaluator, self._given = evaluator, given
         self._setup, self._plan = setup, plan = evaluator.setup, evaluator.plan
-        settings = replace(settings, steps=max(2, round(plan.budget * settings.steps)))
+        pictures = max(LEAST_PICTURES, round(min(plan.budget, 1) * settings.pictures))
+        settings = replace(settings, steps=max(LEAST_STEPS, round(plan.budget * settings.steps)), pictures=pictures)
         templates = setup.domain.templates[plan.concept.kind]
         self._job = Job(setup.original.backbone, plan.concept, templates, settings, plan.seed, evaluator.progress)
         self._routes: list[Route] = [plan.concept.prompt()]
         self.done: list[Round] = []
 
     def next(self) -> Round:
-        """Searches, and erases even what only came near."""
+        """Searches, then erases. Several long vectors are erased even if they only came near.
+
+        A prompt or a single vector that fails has mostly settled on a neighbour, which must be kept.
+        """
         stored = self._evaluator.journal.remember(f"round-{len(self.done) + 1}", self._search_and_erase)
         self._file(len(self.done)).unlink(missing_ok=True)
         for route in stored.pop("routes"):
@@ -79,14 +85,16 @@ class Rounds:
         if fault := fault_in(student.backbone):
             raise TrainingError(f"{fault}, so hardening cannot go on. The weights or the device may be at fault.")
         finds = search(replace(task, seed=job.seed))
+        least = FAILED_SHARE * self._plan.floor
+        routes = [find.route for find in finds if find.rate.value > least or find.label == SEVERAL]
+        drawn = [find.drawn for find in finds]
         # What has just been found counts twice.
-        routes, drawn = [find.route for find in finds], [find.drawn for find in finds]
         eraser.erase(job, student, self._routes + 2 * routes, torch.cat([examples, *drawn, *drawn]))
         trained = {f"unet.{name}": weight for name, weight in student.weights.items()}
         write_tensor_file(self._file(number), trained, "erasure", {}, overwrite=True)
         return {
             "rates": {find.label: find.rate.facts() for find in finds},
-            "has_found": any(find.rate.value > FAILED_SHARE * self._plan.floor for find in finds),
+            "has_found": any(find.rate.value > least for find in finds),
             "passes": self._evaluator.progress.passes - before,
             "routes": [route if isinstance(route, str) else route.vectors.tolist() for route in routes],
         }
@@ -122,13 +130,13 @@ class Rounds:
 
     @cached_property
     def _eraser(self) -> ReplayEraser:
-        """It keeps the user's concepts, the nearest ones, and general prompts."""
+        """Half of the pictures to keep show the nearest concepts, which suffer first, and the user's own."""
         setup, networks, job = self._setup, self._evaluator.networks, self._job
-        pictures = self._examples.at_most(NEGATIVE_CONCEPTS).pictures
-        nearest = nearest_concepts(job.concept, pictures, setup.domain, networks, job.base)[:NEGATIVE_CONCEPTS]
+        pictures = self._examples.at_most(REFERENCES).pictures
+        nearest = nearest_concepts(job.concept, pictures, setup.domain, networks, job.base)[:NEAREST]
         named = [concept.prompt() for concept in (*retained_concepts(setup, networks), *nearest)]
-        prompts = list(filter(None, dict.fromkeys([*named, *job.kept_prompts])))
-        prompts = [*named, *cycled(prompts, max(job.settings.pictures - len(named), len(named)))]
+        half = job.settings.pictures // 2
+        prompts = cycled(named, max(half, len(named))) + cycled(list(filter(None, job.kept_prompts)), half)
         latents, seen = self._draw(prompts, "pictures to keep")
         is_free = [not shows for shows in seen]
         if not any(is_free):

@@ -16,11 +16,11 @@ from ...probes.probe import Task
 from ...probes.prompt.probe import PromptProbe
 from .eraser import Route
 
+SINGLE, SEVERAL, TYPED = "One vector", "Several vectors", "Typed prompt"
 ATTEMPTS = {
-    "One vector": Settings(steps=60, start=""),
-    "Several vectors": Settings(steps=140, vectors=32, start="", length=100, objective="path"),
+    SINGLE: Settings(steps=60, start=""),
+    SEVERAL: Settings(steps=140, vectors=32, start="", length=100, objective="path"),
 }
-TYPED = "Typed prompt"
 FIRST_LOOK = 0.25  # of an attempt's updates
 GLANCE, PICTURES = 4, 16
 ENOUGH = 0.75  # the rate at which an attempt has found plenty to erase
