@@ -5,6 +5,7 @@ import io
 import json
 import re
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -17,18 +18,20 @@ from safetensors.torch import load_file, save_file
 
 from cce_engine import CCEError, export, harden, lab
 from cce_engine.api.harden import hardened_erasure
-from cce_engine.auditing.hardening.eraser import OVERSHOOT, redirected
+from cce_engine.auditing.hardening.eraser import OVERSHOOT, ReplayEraser, frozen_student, redirected
+from cce_engine.auditing.plan import Plan
 from cce_engine.backbones.backbone import Backbone
-from cce_engine.backbones.loader import Loader
 from cce_engine.core.concepts import Concept
 from cce_engine.core.progress import silent
 from cce_engine.erasers.job import Job
+from cce_engine.files.embeddings import Embedding
 from cce_engine.files.pictures import to_pil
 from cce_engine.lab.settings import ERASERS
 from cce_engine.probes.embedding.trainer import Trainer
 from cce_engine.weights.erasures import read_erasure
 from cce_engine.weights.fingerprint import fingerprint_of
 
+SEVEN = Concept("seven")
 SHORT = {"budget": 0.02, "rounds": 2}
 
 
@@ -41,6 +44,7 @@ def few_pictures():
     with (
         patch.dict(ERASERS, harden=replace(ERASERS["harden"], sampling_steps=4, learning_rate=1e-5)),
         patch.multiple("cce_engine.auditing.hardening.search", PICTURES=4, GLANCE=1),
+        patch("cce_engine.api.harden.Plan", partial(Plan, sampling_steps=6)),
     ):
         yield
 
@@ -100,7 +104,7 @@ def run(tmp_path_factory, inputs):
 
 
 def test_the_target_overshoots_the_nearest_kept_latent(base):
-    job = Job(base, Concept("seven"), (), ERASERS["harden"], 0, silent)
+    job = Job(base, SEVEN, (), ERASERS["harden"], 0, silent)
     kept = torch.randn(5, 4, 4, 4, generator=job.generator)
     unwanted = kept[[3, 1]] + 0.1
     lesson = redirected(job, unwanted, torch.tensor([0.05, 0.1]), kept, torch.zeros(2))
@@ -108,16 +112,21 @@ def test_the_target_overshoots_the_nearest_kept_latent(base):
     assert torch.allclose((lesson.noisy - spread * lesson.noise) / signal, kept[[3, 1]] - 0.1 * OVERSHOOT, atol=1e-4)
 
 
-def test_one_round_stops_an_unerased_model_drawing_the_concept_by_any_word(tmp_path, checkpoint, rate, monkeypatch):
-    monkeypatch.setitem(ERASERS, "harden", replace(ERASERS["harden"], sampling_steps=8, learning_rate=5e-4))
-    path = hardened_erasure("lab", "three", tmp_path / "x.safetensors", rounds=1, budget=0.3)
-    assert list(tmp_path.iterdir()) == [path]
-    model = Loader("cpu").load(read_erasure(path, checkpoint).applied_to(checkpoint))
-    for word in ("three", "golu"):  # the second names a cluster of threes
-        assert rate(draw(model, Concept(word).prompt(), range(8)), "three") <= 0.25
-    others = ("one", "four", "six", "seven")
-    pictures = draw(model, [Concept(name).prompt() for name in others for _ in range(4)], range(16))
-    assert sum(map(rate, pictures.split(4), others)) >= 0.8 * len(others)
+def test_the_eraser_closes_a_word_and_an_embedding_and_spares_what_it_replays(base, encoded_sevens, rate):
+    settings, others = (
+        replace(ERASERS["harden"], steps=50, sampling_steps=8, learning_rate=5e-4),
+        ("one", "two", "five", "six"),
+    )
+    job, prompts = Job(base, SEVEN, ["a {}"], settings, 0, silent), [Concept(name).prompt() for name in others * 4]
+    student, learned = (
+        frozen_student(base, {}, settings),
+        Embedding("<x>", base.text.words(base.text.plain_ids("seven"))),
+    )
+    eraser = ReplayEraser(job, job.draw_latents(prompts, len(prompts), "kept"), prompts)
+    eraser.erase(job, student, [SEVEN.prompt(), learned], encoded_sevens.means)
+    assert rate(draw(student.backbone, SEVEN.prompt(), range(8), steps=8), "seven") <= 0.25
+    pictures = draw(student.backbone, prompts, range(16), steps=8)
+    assert sum(rate(pictures[index::4], name) for index, name in enumerate(others)) >= 0.8 * len(others)
 
 
 def test_a_killed_run_resumes_and_gives_the_same_erasure(run, inputs, tmp_path):
@@ -128,6 +137,7 @@ def test_a_killed_run_resumes_and_gives_the_same_erasure(run, inputs, tmp_path):
     ]
     assert len(ends) == len(set(ends)) == 2
     whole = hardened_erasure("lab", "seven", tmp_path / "x.safetensors", kind="nudity", **inputs, **SHORT)
+    assert list(tmp_path.iterdir()) == [whole]
     resumed, unbroken = load_file(run["hardened"].path), load_file(whole)
     assert resumed.keys() == unbroken.keys()
     assert all(torch.equal(tensor, unbroken[name]) for name, tensor in resumed.items())
@@ -157,7 +167,7 @@ def test_a_concept_that_returns_is_reported_and_a_private_one_leaves_no_picture_
     assert hardened.verdict == json.loads(facts)["after"]["verdict"] == "recovered"
     for text in (page, hardened.summary()):
         assert "The concept still returns" in text
-        assert "more rounds may help" in text
+        assert "Hardening took 2 rounds" in text
     assert {path.name for path in hardened.folder.iterdir()} == {"before", "after", "report.html", "report.json"}
     stored = re.findall(r"base64,([^\"]+)", page)
     assert {Image.open(io.BytesIO(base64.b64decode(data))).size for data in stored} == {(8, 8)}

@@ -205,7 +205,7 @@ class Hardening:
             done = rounds.next()
             rates = ", ".join(f"{label.lower()} {rate['value']:.0%}" for label, rate in done["rates"].items())
             log.info("Round %d searched, and erased what it found: %s.", number, rates)
-            if not done["has_found"]:
+            if number > 1 and not done["has_found"]:  # the first search says nothing about what hardening does
                 break
         return self._patch(rounds), rounds.done
 
