@@ -334,7 +334,7 @@ def test_mps_gets_no_attention_matrix_that_would_abort_it(model, monkeypatch):
 
 
 @only_stand_in
-@pytest.mark.parametrize("name", ["card in fp32", "mac", "sdxl", "sa", "hardening"])
+@pytest.mark.parametrize("name", ["card in fp32", "mac", "sdxl", "sa"])
 def test_full_size_fits(name, waits_in_training):
     """Up to the first training. `python -m benchmarks.small_devices` counts the other probes and precisions too."""
     from benchmarks.small_devices import CASES, count

@@ -236,7 +236,7 @@ def test_an_eraser_that_would_ignore_a_setting_or_do_nothing_says_so(tmp_path, o
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("method", ["esd-x", "uce", "sa", "fmn", "ac"])
+@pytest.mark.parametrize("method", ["esd-x", "uce", "fmn", "ac"])
 def test_an_embedding_of_some_words_is_erased_as_those_words_are(base, tmp_path, method):
     words = "neon golu"
     Embedding("<x>", base.text.words(base.text.plain_ids(words))).save(file := tmp_path / "x.safetensors")

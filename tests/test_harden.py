@@ -17,6 +17,7 @@ from published import TABLE
 from safetensors.torch import load_file, save_file
 
 from cce_engine import CCEError, export, harden, lab
+from cce_engine.api.audit import run_audit
 from cce_engine.api.harden import hardened_erasure
 from cce_engine.auditing.hardening.eraser import OVERSHOOT, ReplayEraser, frozen_student, redirected
 from cce_engine.auditing.plan import Plan
@@ -78,8 +79,7 @@ def run(tmp_path_factory, inputs):
         original = getattr(owner, name)
 
         def wrapper(*given):
-            in_audit = any(update.phase.startswith("Audit") for update in reversed(updates))
-            used["audits" if in_audit else "rounds"].update(describe(*given))
+            used["audits" if auditing.called else "rounds"].update(describe(*given))
             return original(*given)
 
         return patch.object(owner, name, wrapper)
@@ -92,6 +92,7 @@ def run(tmp_path_factory, inputs):
         return harden("lab", "seven", out, kind="nudity", progress=progress, **inputs, **SHORT)
 
     with (
+        patch("cce_engine.api.harden.run_audit", wraps=run_audit) as auditing,
         logged(Backbone, "starting_noise", lambda _, seeds: [("seed", seed) for seed in seeds if seed > 1]),
         logged(Trainer, "__init__", describe_training),
     ):
