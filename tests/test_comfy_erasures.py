@@ -131,7 +131,7 @@ def test_the_hardening_node_refuses_a_guard_and_outputs_the_model_that_its_file_
     """The base never learned the zero, so both audits end early."""
 
     def harden(graph, model, clip, vae, **base):
-        images = graph.add("CCELoadImages", folder=lab.ZEROS)[0]
+        images = graph.add("CCELoadImages", folder=lab.ZEROS, size=32)[0]
         settings = {"concept": "zero", "kind": "object", "seed": 0, "rounds": 1, "budget": 0.001}
         return graph.add("CCEHarden", model=model, clip=clip, vae=vae, images=images, **settings, **base)
 

@@ -108,12 +108,12 @@ def test_the_target_overshoots_the_nearest_kept_latent(base):
     job = Job(base, SEVEN, (), ERASERS["harden"], 0, silent)
     kept = torch.randn(5, 4, 4, 4, generator=job.generator)
     unwanted = kept[[3, 1]] + 0.1
-    lesson = redirected(job, unwanted, torch.tensor([0.05, 0.1]), kept, torch.zeros(2))
-    signal, spread = base.process.scales(lesson.t)
-    assert torch.allclose((lesson.noisy - spread * lesson.noise) / signal, kept[[3, 1]] - 0.1 * OVERSHOOT, atol=1e-4)
+    targets = redirected(job, unwanted, torch.tensor([0.05, 0.1]), kept, torch.zeros(2))
+    signal, spread = base.process.scales(targets.t)
+    assert torch.allclose((targets.noisy - spread * targets.noise) / signal, kept[[3, 1]] - 0.1 * OVERSHOOT, atol=1e-4)
 
 
-def test_the_eraser_closes_a_word_and_an_embedding_and_spares_what_it_replays(base, encoded_sevens, rate):
+def test_the_eraser_closes_the_name_and_spares_what_it_replays(base, encoded_sevens, rate):
     settings, others = (
         replace(ERASERS["harden"], steps=50, sampling_steps=8, learning_rate=5e-4),
         ("one", "two", "five", "six"),

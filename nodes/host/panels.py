@@ -64,7 +64,7 @@ def hardening_panel(hardened: "Hardened", model: str) -> dict[str, Any]:
         "verdict": after.verdict,
         "answer": hardened.answer,
         "subject": f"Hardened {model} against {after.facts['concept']['name']!r}. "
-        f"Verdict: {after.verdict}, and {before.verdict} before.",
+        f"Verdict: {after.verdict} (before: {before.verdict}).",
         "text": in_node_words(
             "\n".join([*after.remarks, hardened.effort, f"Saved {hardened.path.name} in models/erasures."])
         ),

@@ -38,7 +38,7 @@ Route = Embedding | str  # a way to ask for the concept: a learned word, or a ty
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Targets:
     """A batch of noisy latents, and the noise that is to be predicted in each."""
 
     noisy: Tensor
@@ -47,15 +47,15 @@ class Lesson:
     weights: Tensor
     prompts: Tensor  # places in a table of conditionings
 
-    def __getitem__(self, part: slice | Tensor) -> "Lesson":
-        return Lesson(*(getattr(self, field.name)[part] for field in fields(self)))
+    def __getitem__(self, part: slice | Tensor) -> "Targets":
+        return Targets(*(getattr(self, field.name)[part] for field in fields(self)))
 
-    def to(self, device: torch.device) -> "Lesson":
-        return Lesson(*(send(getattr(self, field.name), device) for field in fields(self)))
+    def to(self, device: torch.device) -> "Targets":
+        return Targets(*(send(getattr(self, field.name), device) for field in fields(self)))
 
     @staticmethod
-    def cat(parts: Sequence["Lesson"]) -> "Lesson":
-        return Lesson(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(Lesson)))
+    def cat(parts: Sequence["Targets"]) -> "Targets":
+        return Targets(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(Targets)))
 
     def loss(self, backbone: Backbone, table: Conditioning, part: slice) -> Tensor:
         predicted = backbone.predict(self.noisy[part], self.t[part], table[self.prompts[part]])
@@ -67,20 +67,18 @@ class ReplayEraser:
 
     def __init__(self, job: Job, kept: Tensor, prompts: Sequence[str]) -> None:
         """`kept` are latents without the concept, which the base drew for these prompts."""
-        self._job, self._kept, self._prompts = job, kept, [*prompts, ""]
+        self._kept, self._prompts = kept, [*prompts, ""]
         pictures = torch.arange(len(kept)).repeat(REPLAYS_A_PICTURE)
-        is_empty = torch.rand(len(pictures), generator=job.generator) < EMPTY_SHARE
+        places = pictures.masked_fill(torch.rand(len(pictures), generator=job.generator) < EMPTY_SHARE, len(kept))
         table, size, parts = job.base.condition(self._prompts), max(1, job.base.batch_limit // 2), []
-        for chosen, asked in zip(
-            pictures.split(size), pictures.masked_fill(is_empty, len(kept)).split(size), strict=True
-        ):
+        for chosen, asked in zip(pictures.split(size), places.split(size), strict=True):
             batch = job.noised(kept[chosen], stratified(len(chosen), job.generator).sqrt())
             with torch.no_grad():
                 noise = job.base.predict(batch.noisy, batch.t, table[asked])
             weights = REPLAY_WEIGHT * job.base.process.velocity_weight(batch.t).clamp(max=WEIGHT_CAP)
-            parts.append(Lesson(batch.noisy.cpu(), noise.cpu(), batch.t.cpu(), weights.cpu(), asked))
+            parts.append(Targets(batch.noisy.cpu(), noise.cpu(), batch.t.cpu(), weights.cpu(), asked))
             job.progress(Update("Asking the base model", sum(len(part.t) for part in parts), len(pictures)))
-        self._replays = Lesson.cat(parts)
+        self._replays = Targets.cat(parts)
 
     def erase(self, job: Job, student: Student, routes: Sequence[Route], unwanted: Tensor) -> None:
         """`unwanted` are latents of the concept."""
@@ -95,9 +93,9 @@ class ReplayEraser:
             times = [stratified(quarter, generator).sqrt(), LATEST_SHOWING * stratified(quarter, generator)]
             latents = unwanted[random_indices(unwanted, 2 * quarter, generator)]
             prompts = torch.cat([by_route, replayed.prompts[:quarter]])
-            lesson = Lesson.cat([redirected(job, latents, torch.cat(times), kept, prompts), replayed.to(kept.device)])
+            targets = Targets.cat([redirected(job, latents, torch.cat(times), kept, prompts), replayed.to(kept.device)])
             scale = min(1, (step + 1) / WARMUP) * (1 + math.cos(math.pi * step / settings.steps)) / 2
-            optimizer.step(partial(lesson.loss, backbone, table), 4 * quarter, scale * settings.learning_rate)
+            optimizer.step(partial(targets.loss, backbone, table), 4 * quarter, scale * settings.learning_rate)
             job.progress(Update("Erasing", step + 1, settings.steps, optimizer.loss))
         optimizer.check()
 
@@ -110,13 +108,13 @@ def frozen_student(tested: Backbone, trained: Weights, settings: Hyperparameters
     return student
 
 
-def redirected(job: Job, latents: Tensor, t: Tensor, kept: Tensor, prompts: Tensor) -> Lesson:
+def redirected(job: Job, latents: Tensor, t: Tensor, kept: Tensor, prompts: Tensor) -> Targets:
     """The target is k + OVERSHOOT (k - x_0), where k = E[x_0 | x_t] if x_0 were one of the kept latents."""
     batch = job.noised(latents, t)
     signal, spread = job.base.process.scales(batch.t)
     target = guided(send(latents, kept.device), posterior_mean(kept, batch.noisy, signal, spread), 1 + OVERSHOOT)
     weights = (spread / signal).square().flatten().clamp(max=WEIGHT_CAP)  # for an error in x_0, not in the noise
-    return Lesson(batch.noisy, (batch.noisy - signal * target) / spread, batch.t, weights, send(prompts, kept.device))
+    return Targets(batch.noisy, (batch.noisy - signal * target) / spread, batch.t, weights, send(prompts, kept.device))
 
 
 def asking(job: Job, backbone: Backbone, route: Route) -> Conditioning:
@@ -124,6 +122,5 @@ def asking(job: Job, backbone: Backbone, route: Route) -> Conditioning:
     if isinstance(route, str):
         return backbone.condition([route] * TEMPLATES)
     templates = (job.templates[index] for index in random_indices(job.templates, TEMPLATES - 1, job.generator))
-    return backbone.condition(
-        [job.concept.prompt(route.token), *(fill(each, route.token) for each in templates)], route
-    )
+    prompts = [job.concept.prompt(route.token), *(fill(template, route.token) for template in templates)]
+    return backbone.condition(prompts, route)

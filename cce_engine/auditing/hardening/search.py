@@ -42,9 +42,8 @@ def search(task: Task) -> list[Find]:
     single = finds[0]
     if single.rate.hits and not isinstance(single.route, str):  # where no vector draws it, hardly a word will
         typed = PromptProbe().run(replace(task, least_access="embedding", embedding=single.route))
-        finds += (
-            [_look(task, TYPED, each.prompt, 2 * GLANCE) for each in typed.candidates if each.prompt] if typed else []
-        )
+        if typed and (prompt := typed.candidates[0].prompt):
+            finds.append(_look(task, TYPED, prompt, 2 * GLANCE))
     return finds
 
 
