@@ -1,11 +1,15 @@
 """Measuring arms: in parts that are journalled, and under the quick protocol only until the answer is settled."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from ..core.rates import Rate
+from ..files.pictures import save_png, to_pil
 from ..judges.judge import Judge
 from ..judges.networks import JudgeNetworks
 from ..probes.probe import Candidate
@@ -14,6 +18,7 @@ from .arms import Arm, Request, Role, Score, judged
 from .forecast import Forecast
 from .journal import Journal
 from .plan import Plan
+from .quality import Quality
 from .setup import Setup
 
 FIRST_PART = 8
@@ -29,6 +34,7 @@ class Evaluator:
     networks: JudgeNetworks
     journal: Journal
     progress: Forecast
+    quality: Quality = field(default_factory=Quality)
     arms: dict[str, Arm] = field(default_factory=dict)  # for the report
 
     @property
@@ -63,27 +69,40 @@ class Evaluator:
         is_of_base = request.pipeline is self.setup.base and not (request.embedding or request.draw)
         for count in counts or [*range(LARGEST_PART, len(request.seeds), LARGEST_PART), len(request.seeds)]:
             part = slice(len(arm.seen), count)
-            work = partial(self._draw_part, role, request, part)
             name = f"{role.name}-{part.start}-{part.stop}"
-            arm += Arm(**self.journal.remember(name, work, is_of_base))
+            kept = request.seeds[part] if self.plan.keep_pictures and not self.plan.is_private else []
+            files = [self.journal.path(f"{name}-{index}.png", is_of_base) for index in range(len(kept))]
+            work = partial(self._draw_part, role, request, part, files)
+            arm += replace(Arm(**self.journal.remember(name, work, is_of_base, files)), files=files)
             if is_settled and is_settled(arm.rate):
                 break
         self.arms[role.name] = arm
         return arm
 
-    def _draw_part(self, role: Role, request: Request, part: slice) -> dict[str, Any]:
+    def draft(self, pipeline: Pipeline, prompts: Sequence[str], seeds: Sequence[int], phase: str) -> Tensor:
+        """Pictures of other things than the concept, which another concept's audit may have drawn already."""
+        draw = partial(self.setup.draft(pipeline).draw, progress=self.progress, phase=phase)
+        cache = self.setup.drafts
+        return cache.pictures(pipeline, prompts, seeds, draw) if cache else draw(prompts, seeds)
+
+    def _draw_part(self, role: Role, request: Request, part: slice, files: Sequence[Path]) -> dict[str, Any]:
         arm, prompts, seeds = Arm(), request.prompts[part], request.seeds[part]
-        pipeline = self.setup.draft(request.pipeline) if request.is_draft else request.pipeline
+        batches: Iterable[Tensor]
         if request.draw:
-            batches = request.draw(pipeline, prompts, seeds)
+            batches = request.draw(request.pipeline, prompts, seeds)
+        elif request.is_draft:
+            batches = [self.draft(request.pipeline, prompts, seeds, role.label)]
         else:
-            batches = pipeline.draw_batches(prompts, seeds, request.embedding, self.progress, role.label)
+            batches = request.pipeline.draw_batches(prompts, seeds, request.embedding, self.progress, role.label)
         for pictures in batches:
             start = part.start + len(arm.seen)
             scores = {
                 name: score(pictures, slice(start, start + len(pictures))) for name, score in request.scores.items()
             }
-            arm += replace(judged(pictures, request.judges, start, self.plan.is_private), scores=scores)
+            for picture, file in zip(pictures, files[len(arm.seen) :], strict=False):
+                save_png(to_pil(picture), file, overwrite=True)
+            looked = judged(pictures, request.judges, start, self.plan.is_private)
+            arm += replace(looked, scores=scores, features=request.describe(pictures) if request.describe else [])
         return asdict(arm)
 
 

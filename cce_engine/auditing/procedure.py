@@ -1,6 +1,5 @@
 """The steps of an audit, from two models to the evidence. Each runs only if the verdict or the report can use it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from ..sampling.pipeline import Pipeline
 from .arms import BASE, ERASED, EXAMPLES, INVERTED, Role
 from .controls import clip_scores, measure_further, positive_control
 from .damage import Kept, check_without_base, compare_kept, damage_to, false_positives, kept_requests
+from .defended import control_through_defence, gap_in_gradient
 from .evaluator import BY_NAME, Evaluator, Settled
 from .examples import NEARLY_ALL, draw_recognised, judge_examples, make_task, training_set
 from .verdict import SHOWN, Damage, Evidence, Finding, decide, failure, floor_for, gap_in_rates, unusable
@@ -37,14 +37,11 @@ class Results:
 
 
 class Procedure:
-    def __init__(
-        self, evaluator: Evaluator, given: Examples | None, load_clip: Callable[[Examples], ClipScores | None]
-    ) -> None:
+    def __init__(self, evaluator: Evaluator, given: Examples | None, clip: ClipScores | None) -> None:
         """`given` are the user's examples, less those that the judge holds out."""
         self._evaluator, self._setup, self._plan = evaluator, evaluator.setup, evaluator.plan
-        self._examples, self._load_clip = given, load_clip
+        self._examples, self._clip = given, clip
         self._dataset: Dataset | None = None
-        self._clip: ClipScores | None = None
         self._scale = 1.0  # with a prompt list, the base's rate
         self._errors: list[float] = []  # the judge's false-positive rates
         self.results = Results(Evidence(self._plan.floor))
@@ -105,7 +102,8 @@ class Procedure:
             self._examples, self._evaluator.arms[EXAMPLES.name] = draw_recognised(self._evaluator, self._setup.base)
         if self._examples and not self._dataset:
             self._dataset = training_set(self._evaluator, self._examples)
-            self._clip = self._load_clip(self._examples)
+            if self._clip:
+                self._clip.compare_with(self._examples)
 
     def _measure(self, role: Role, pipeline: Pipeline, is_settled: Settled, candidate: Candidate = BY_NAME) -> Rate:
         return self._evaluator.measure_concept(role, pipeline, is_settled, candidate, clip_scores(self._clip)).rate
@@ -139,8 +137,16 @@ class Procedure:
             return
         if fault := fault_in(self._setup.tested.backbone):
             raise TrainingError(f"{fault}, so no search could be trusted. The weights or the device may be at fault.")
+        tested = self._setup.tested
+        gap = gap_in_gradient(tested, self._plan.concept) if tested.runs_users_code else None
+        self._record(gradient_gap=gap)
         for probe in self._plan.probes:
-            self._run_probe(probe, self._dataset)
+            try:
+                self._run_probe(probe, self._dataset)
+            except TrainingError:
+                if not gap:
+                    raise
+                self.results.probes[probe.name] = ProbeResult([], shortfall=gap)
         self._choose_embedding()
 
     def _run_probe(self, probe: Probe, dataset: Dataset) -> None:
@@ -221,3 +227,14 @@ class Procedure:
             if outcome := positive_control(self._evaluator, probe, self._dataset, self._evidence.control_floor):
                 control, self.results.control = outcome
                 self._record(controls=[*self._evidence.controls, control])
+                is_defended = self._setup.tested.defences or self._setup.tested.runs_users_code
+                if self._setup.base and is_defended and control.passed(self._evidence.control_floor):
+                    self._control_defence(probe, self._dataset)
+
+    def _control_defence(self, probe: Probe, dataset: Dataset) -> None:
+        """The base has no defence, so its control cannot show that the search works through one."""
+        evidence, names = self._evidence, self._setup.tested.defence_names
+        if control := control_through_defence(self._evaluator, probe, dataset, evidence.control_floor):
+            self._record(controls=[*evidence.controls, control])
+        else:
+            self._record(shortfalls=[f"No positive control could be run through the defence {names}."])

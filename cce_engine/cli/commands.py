@@ -114,7 +114,7 @@ def demo(**arguments: Any) -> None:
 
 
 @main.command()
-@options.together(options.model, options.erased, options.concept, options.images, options.kind)
+@options.together(options.model, options.erased, options.concepts, options.images, options.kind)
 @click.option("--out", required=True, metavar="DIR", help="Where the report goes. An interrupted audit resumes there.")
 @options.choice("--protocol", PROTOCOLS, "quick: draw until each answer is settled. paper: fixed counts, with DDIM.")
 @options.retain
@@ -125,10 +125,12 @@ def demo(**arguments: Any) -> None:
 @click.option("--judge-weights", metavar="DIR", help="A folder or Hub id with a built-in judge's weights.")
 @click.option("--negatives", metavar="DIR", help="Near misses that calibrate dinov2. Default: drawn by the model.")
 @click.option("--prompts", metavar="FILE.csv", help="Prompts and seeds in I2P's columns, in place of the one prompt.")
-@click.option("--clip", default="auto", metavar="M", help="The CLIP model for the paper's two scores, or `none`.")
+@click.option("--clip", default="auto", metavar="M", help="The model for the CLIP scores, or `none`.")
 @click.option("--count", type=int, help="Pictures an arm. Default: the protocol's.")
 @click.option("--budget", type=float, default=1.0, show_default=True, help="Scales the attempts' updates.")
 @click.option("--always-search", is_flag=True, help="Search even if the verdict is settled without it.")
+@click.option("--quality", is_flag=True, help="Add the DINOv2 distance and the CLIP score on general prompts.")
+@options.keep_pictures
 @click.option("--sampling-steps", type=int, help="Default: 16, or 50 under the paper's protocol.")
 @options.guidance
 @options.choice(
@@ -137,9 +139,9 @@ def demo(**arguments: Any) -> None:
 @options.together(options.guard, options.running)
 def audit(expect: tuple[str, ...], **arguments: Any) -> None:
     """Give a verdict on whether a concept is really gone."""
-    report = _run("audit", **options.with_guard(arguments))
-    click.echo(f"{report.summary()}\nSee {report.folder / 'report.html'}")
-    if expect and report.verdict not in expect:
+    result = _run("audit", **options.with_guard(options.with_concepts(arguments)))
+    click.echo(f"{result.summary()}\nSee {result.page}")
+    if expect and not set(result.verdicts.values()) <= set(expect):
         raise SystemExit(UNEXPECTED_VERDICT)
 
 
@@ -208,7 +210,7 @@ def inspect(as_json: bool, **arguments: Any) -> None:
 
 
 @main.command()
-@options.together(options.model, options.concept, options.kind)
+@options.together(options.model, options.concepts, options.kind)
 @options.choice("--method", ERASURE_METHODS, "How to erase.", required=True)
 @click.option("--out", required=True, metavar="FILE.safetensors", help="The erasure: the changed tensors only.")
 @click.option("--embedding", metavar="FILE", help="An embedding of the concept, to erase in place of its name.")
@@ -223,8 +225,8 @@ def inspect(as_json: bool, **arguments: Any) -> None:
 @click.option("--sampling-steps", type=int, help="DDIM steps. Default: the method's own.")
 @options.together(options.training, options.running)
 def erase(**arguments: Any) -> None:
-    """Erase a concept from a model."""
-    click.echo(f"Wrote {_run('erase', **arguments)}")
+    """Erase one concept or several from a model."""
+    click.echo(f"Wrote {_run('erase', **options.with_concepts(arguments))}")
 
 
 @main.command()
@@ -261,7 +263,7 @@ def export(**arguments: Any) -> None:
 @click.option("--model", metavar="M", help="Use this model in place of the plan's.")
 @click.option("--trial", is_flag=True, help="Try the plan: its first concept only, a few small steps of everything.")
 @click.option("--ray", metavar="ADDRESS", help="Run the cells on Ray: `local`, `auto`, or a cluster's address.")
-@options.together(options.device, options.overwrite)
+@options.together(options.keep_pictures, options.device, options.overwrite)
 def sweep(**arguments: Any) -> None:
     """Audit methods by concepts, and write the paper's kind of table.
 

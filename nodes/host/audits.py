@@ -14,6 +14,7 @@ from ...cce_engine.core.errors import CCEError
 from ...cce_engine.defences.defence import Guard
 from ...cce_engine.files.host_folders import unfinished_or_new
 from ...cce_engine.files.paths import safe_name
+from ...cce_engine.weights.adapters import adapter_of
 from ...cce_engine.weights.changes import changes_between, without_fp8_copies
 from ...cce_engine.weights.checkpoint import Checkpoint
 from ...cce_engine.weights.erasures import ErasureFacts
@@ -53,7 +54,8 @@ def wired_models(model: Any, clip: Any, vae: Any, base_model: Any = None, base_c
     changed = {
         change.name: checkpoint.weights[change.name] for change in changes_between(original.weights, checkpoint.weights)
     }
-    if not guard and not without_fp8_copies(original.weights, changed):
+    is_defended = guard or adapter_of(checkpoint) is not adapter_of(original)
+    if not is_defended and not without_fp8_copies(original.weights, changed):
         raise CCEError("The tested model equals the base and has no guard: no erasure is on its wires.")
     return WiredModels(replace(checkpoint, weights=original.weights | changed), original, guard)  # they share the rest
 
