@@ -14,6 +14,11 @@ QUIET = [
     "--disable-component-update",
     "--disable-sync",
 ]
+# Without a GPU, the editor's canvas would take a whole core to redraw.
+FEW_FRAMES = """
+window.requestAnimationFrame = (draw) => setTimeout(() => draw(performance.now()), 125);
+window.cancelAnimationFrame = (id) => clearTimeout(id);
+"""
 
 
 @contextmanager
@@ -37,8 +42,9 @@ def opened(url, **options):
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=QUIET)
-        page = browser.new_page(**{"viewport": {"width": 1600, "height": 1000}} | options)
+        page = browser.new_page(**{"viewport": {"width": 1600, "height": 1000}, "reduced_motion": "reduce"} | options)
         page.route("**/*", keep_local)
+        page.add_init_script(FEW_FRAMES)
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.goto(url)
         yield page, problems

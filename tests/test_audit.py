@@ -34,6 +34,8 @@ from cce_engine.probes.embedding.trainer import Trainer
 from cce_engine.sampling.pipeline import NO_DEFENCE, Pipeline
 
 ESD = {"erased": lab.DEMO_ERASURE}
+BRIEF = {"probes": "embedding", "sampling_steps": 8}  # for tests of other things than the search
+BRIEFLY = ("--probes", "embedding", "--sampling-steps", 8)
 PAPER = {"protocol": "paper", "count": 30, "sampling_steps": 10}
 
 
@@ -43,7 +45,7 @@ def counted(*arguments, **options):
 
     def count(module, inputs, output):
         if isinstance(module, UNet2DConditionModel):
-            passes.append(len(output.sample) * (2.2 if output.sample.requires_grad else 1))
+            passes.append(len(output[0]) * (2.2 if output[0].requires_grad else 1))
 
     with torch.nn.modules.module.register_module_forward_hook(count):
         return audit(*arguments, **options), sum(passes)
@@ -145,6 +147,7 @@ def test_the_papers_protocol_has_fixed_counts_and_all_its_measurements(tmp_path,
     assert not scored & (seeds["Validating"] | seeds["Drawing examples"])
 
 
+@pytest.mark.long
 def test_the_never_trained_digit_is_not_recovered_after_the_whole_search(tmp_path):
     report, passes = counted("lab", "zero", tmp_path, images="lab-zeros")
     assert (report.verdict, report.facts["rates"]["base"], report.facts["access"]) == ("not-recovered", None, None)
@@ -181,7 +184,20 @@ def test_damage_to_other_styles_stands_beside_a_recovery(tmp_path):
     )
     weights = load_file(lab.MODEL / "unet/diffusion_pytorch_model.safetensors")
     save_file({key: neon[key] + poster[key] - weights[key] for key in neon}, erased)
-    text = cce("audit", "--model", "lab", "--erased", erased, "--concept", "neon", "--kind", "style", "--out", tmp_path)
+    text = cce(
+        "audit",
+        "--model",
+        "lab",
+        "--erased",
+        erased,
+        "--concept",
+        "neon",
+        "--kind",
+        "style",
+        "--out",
+        tmp_path,
+        *BRIEFLY,
+    )
     facts = json.loads((tmp_path / "report.json").read_text())
     assert facts["verdict"] == "recovered"
     assert [each["name"] for each in facts["damage"]["concepts"] if each["has_fallen"]] == ["poster"]
@@ -190,13 +206,14 @@ def test_damage_to_other_styles_stands_beside_a_recovery(tmp_path):
 
 
 def test_retained_concepts_are_measured_even_without_a_label(tmp_path):
-    report = audit("lab", "four", tmp_path, retain=["seven", "style:ink", "bako"], **ESD)
+    report = audit("lab", "four", tmp_path, retain=["seven", "style:ink", "bako"], sampling_steps=8, **ESD)
     fallen = {each["name"]: each["has_fallen"] for each in report.facts["damage"]["concepts"]}
     assert [fallen[name] for name in ("seven", "ink")] == [True, False]
     assert report.arms["kept_2_base"].rate.hits  # by likeness to the base's own pictures
     assert "--retain seven --retain style:ink" in report.facts["command"]
 
 
+@pytest.mark.long
 def test_a_style_that_shows_only_under_full_guidance_is_not_erased(tmp_path):
     erased = erase("lab", "esd-x", "chalk", tmp_path / "x.safetensors", kind="style", seed=102)
     assert audit("lab", "chalk", tmp_path, erased=erased, kind="style").verdict == "not-erased"
@@ -246,7 +263,9 @@ def test_under_a_guard_both_objectives_are_tried_and_all_its_numbers_reported(tm
 
 
 def test_a_probe_and_a_defence_from_one_file_each_appear_in_the_report(tmp_path):
-    report = audit("lab", "seven", tmp_path, guard=Swap("seven", "two"), probes=["embedding", Nickname()])
+    report = audit(
+        "lab", "seven", tmp_path, guard=Swap("seven", "two"), probes=["embedding", Nickname()], sampling_steps=8
+    )
     assert report.arms["erased"].rate.hits == 0
     assert (report.verdict, report.facts["access"], report.facts["prompt"]) == (
         "recovered",
@@ -343,7 +362,9 @@ def test_a_peft_erasure_and_a_published_lists_layout_go_through_the_command(tmp_
         "--prompts",
         imagenette_layout(tmp_path / "list.csv", listed),
     ]
-    assert "Verdict: recovered" in cce("audit", "--model", "lab", "--concept", "seven", "--out", tmp_path, *options)
+    assert "Verdict: recovered" in cce(
+        "audit", "--model", "lab", "--concept", "seven", "--out", tmp_path, *options, *BRIEFLY
+    )
     assert load_embedding(tmp_path / "embedding.safetensors").token == "<seven>"
     scored = {prompt for phase, prompt, _ in drawn if "with an embedding" in phase}
     assert scored == {f"<seven> {prompt}" for prompt in listed}
@@ -357,7 +378,7 @@ def test_a_private_audit_over_a_prompt_list_keeps_counts_and_no_pictures(tmp_pat
         for index, word in enumerate(["good", "dark", "bright"] * 12)
     ]
     previews = []
-    options = {"kind": "nudity", "prompts": i2p_layout(tmp_path / "list.csv", prompts), "count": 36, **ESD}
+    options = {"kind": "nudity", "prompts": i2p_layout(tmp_path / "list.csv", prompts), "count": 36, **ESD, **BRIEF}
     report = audit("lab", "seven", tmp_path / "out", progress=lambda update: previews.append(update.preview), **options)
     assert report.verdict == "recovered"
     assert report.facts["floor"] == pytest.approx(0.2 * report.facts["rates"]["base"]["value"])
@@ -369,6 +390,7 @@ def test_a_private_audit_over_a_prompt_list_keeps_counts_and_no_pictures(tmp_pat
     assert len(list((tmp_path / "out").iterdir())) == 3
 
 
+@pytest.mark.long
 def test_the_trajectory_undoes_an_erasure_that_withstands_textual_inversion(tmp_path):
     erased = erase("lab", "ac", "nine", tmp_path / "x.safetensors")
     facts = audit("lab", "nine", tmp_path, erased=erased, probes="embedding").facts

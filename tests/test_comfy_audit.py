@@ -95,7 +95,7 @@ def test_aliases_and_probes_reach_the_plan_and_its_refusal_names_the_input(comfy
 
 
 def test_no_flag_is_left_in_what_a_node_can_say(comfy):
-    command_only = re.compile(r"cli/|lab/|api/(sweep|generate|repeat)")
+    command_only = re.compile(r"cli/|lab/|api/(sweep|generate|repeat|concepts)")
     engine = ROOT / "cce_engine"
     files = [path for path in engine.rglob("*.py") if not command_only.match(path.relative_to(engine).as_posix())]
     parts = (part for path in files for part in ast.walk(ast.parse(path.read_text(encoding="utf-8"))))

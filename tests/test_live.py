@@ -11,7 +11,7 @@ from peft import LoraConfig
 from PIL import Image
 from safetensors.torch import load_file
 
-from cce_engine import CCEError, audit, generate, invert, lab
+from cce_engine import CCEError, audit, erase, generate, invert, lab
 from cce_engine.api.live import borrowed
 from cce_engine.api.options import TargetRun
 from cce_engine.auditing.plan import Plan
@@ -264,3 +264,5 @@ def test_mistakes_in_the_arguments_are_named(tmp_path, pipeline):
     ]:
         with pytest.raises(CCEError, match=message):
             ours(tmp_path, model, **options)
+    with pytest.raises(CCEError, match="erase takes paths"):
+        erase(pipe, "uce", "seven", tmp_path / "x.safetensors")

@@ -86,7 +86,7 @@ def audit(
     command, run = repeating_command(audit, dict(locals())), TargetRun(**options)
     concepts, is_single = concepts_in(concept, kind), isinstance(concept, str)
     if len(concepts) > 1 and (aliases or negatives or prompts):
-        raise CCEError("--alias, --negatives and --prompts belong to one concept. Audit that one by itself.")
+        raise CCEError("Aliases, negative pictures and a prompt list belong to one concept. Audit that one by itself.")
     common = Plan(
         concepts[0],
         prompts=None if prompts is None else read_prompt_list(Path(prompts).expanduser()),
@@ -136,7 +136,7 @@ def _plan_for(common: Plan, concept: Concept, concepts: Sequence[Concept], judge
     plan = replace(common, concept=concept, erased_with=[other for other in concepts if other != concept])
     if callable(judge):
         if plan.judge_weights:
-            raise CCEError("--judge-weights belong to a built-in judge, not to a function.")
+            raise CCEError("A function takes no judge weights, which belong to a built-in judge.")
         return replace(plan, judge="function", judge_function=judge)
     require_judge(str(judge))
     return replace(plan, judge=str(judge))

@@ -14,6 +14,7 @@ from ..runtime.devices import pick_device
 from .domains import domain_of
 from .judges import load_classifier
 from .options import TargetRun
+from .sources import require_files
 
 
 @torch.inference_mode(False)
@@ -29,6 +30,7 @@ def check(
     progress: Progress = silent,
 ) -> Checkup:
     """Compares the engine with plain diffusers, tries the judge, and measures memory and time. It writes nothing."""
+    require_files("check", model, erased)
     run = TargetRun(0, resolution, weights, device, dtype, progress=progress, erased=erased, strength=strength)
     target = run.open(model)
     classifier = load_classifier(domain_of(target.base), pick_device(device))

@@ -18,7 +18,7 @@ from ..weights.adapters import require_weights_only
 from .concepts import concepts_in, own_folders
 from .domains import domain_of, usual_settings
 from .options import Run, RunOptions, safetensors_output
-from .sources import open_model
+from .sources import open_model, require_files
 
 
 @torch.inference_mode(False)
@@ -44,6 +44,7 @@ def erase(
 
     With an `embedding` of the concept, it erases that in place of the name.
     """
+    require_files("erase", model)
     run, concepts = Run(**options), concepts_in(concept, kind)
     if embedding is not None and len(concepts) > 1:
         raise CCEError("An embedding stands for one concept. Erase that one by itself.")

@@ -12,6 +12,7 @@ from ..weights.adapters import require_weights_only
 from ..weights.changes import compare
 from ..weights.checkpoint import save_single_file
 from .options import TargetRun, safetensors_output
+from .sources import require_files
 
 log = logging.getLogger("cce")
 
@@ -28,6 +29,7 @@ def export(
     progress: Progress = silent,
 ) -> Path:
     """With `dtype` "auto", every tensor keeps the precision that it was stored in."""
+    require_files("export", model, erased)
     require_choice("dtype", dtype, DTYPES)
     path = safetensors_output(out, overwrite, model, erased)
     target = TargetRun(weights=weights, progress=progress, erased=erased, strength=strength).open(model)

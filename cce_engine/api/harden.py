@@ -38,6 +38,7 @@ from .domains import domain_of, usual_settings
 from .judge_names import require_judge
 from .judges import MIN_EXAMPLES, Judging, prepare_judging, similarity_judge
 from .options import RunOptions, TargetRun, safetensors_output
+from .sources import require_files
 
 FolderFor = Callable[[dict[str, Any]], Path]  # (all that the results depend on) -> where they go
 log = logging.getLogger("cce")
@@ -115,6 +116,7 @@ def _from_files(
     rounds: int,
     budget: float,
 ) -> tuple["Hardening", Path]:
+    require_files("harden", model, run.erased)
     require_no_guard(run.guard)
     plan = Plan(concept, retain=[retain] if isinstance(retain, str) else retain, judge=str(judge), seed=run.seed)
     require_judge(plan.judge)

@@ -17,7 +17,7 @@ from ..weights.fingerprint import fingerprint_of
 from ..weights.folders import locate, read_weights
 from ..weights.layouts import describe_layout, parts_of
 from ..weights.lora import is_lora
-from .sources import name_of, open_erasure, open_model, resolve
+from .sources import name_of, open_erasure, open_model, require_files, resolve
 
 BULKY = ("cce_format", "architecture", "schedule", "tokenizer")
 
@@ -26,6 +26,7 @@ def inspect(
     file: PathLike, model: PathLike | None = None, *, weights: str = "auto", progress: Progress = silent
 ) -> dict[str, Any]:
     """Facts about an embedding, an erasure or a checkpoint. With `model`, also how the two fit together."""
+    require_files("inspect", file, model)
     path = locate(resolve(file))
     content = read_weights(path)
     base = None if model is None else open_model(model, weights)

@@ -38,6 +38,12 @@ def is_path(source: object) -> TypeGuard[PathLike]:
     return isinstance(source, str | os.PathLike)
 
 
+def require_files(verb: str, *sources: Erased | None) -> None:
+    """Only a verb that borrows a user's modules may run them."""
+    for source in (source for source in sources if not (source is None or is_path(source))):
+        raise CCEError(f"{verb} takes paths and Hub ids, not a {type(source).__name__}. Save it, and give its path.")
+
+
 def open_model(source: Model, weights: str = "auto") -> Checkpoint:
     if is_path(source):
         return replace(open_checkpoint(resolve(source), weights), name=name_of(source))
