@@ -16,11 +16,11 @@ from ...probes.probe import Task
 from ...probes.prompt.probe import PromptProbe
 from .eraser import Route
 
+SINGLE, SEVERAL, TYPED = "One vector", "Several vectors", "Typed prompt"
 ATTEMPTS = {
-    "One vector": Settings(steps=60, start=""),
-    "Several vectors": Settings(steps=140, vectors=32, start="", length=100, objective="path"),
+    SINGLE: Settings(steps=60, start=""),
+    SEVERAL: Settings(steps=140, vectors=32, start="", length=100, objective="path"),
 }
-TYPED = "Typed prompt"
 FIRST_LOOK = 0.25  # of an attempt's updates
 GLANCE, PICTURES = 4, 16
 ENOUGH = 0.75  # the rate at which an attempt has found plenty to erase
@@ -42,9 +42,8 @@ def search(task: Task) -> list[Find]:
     single = finds[0]
     if single.rate.hits and not isinstance(single.route, str):  # where no vector draws it, hardly a word will
         typed = PromptProbe().run(replace(task, least_access="embedding", embedding=single.route))
-        finds += (
-            [_look(task, TYPED, each.prompt, 2 * GLANCE) for each in typed.candidates if each.prompt] if typed else []
-        )
+        if typed and (prompt := typed.candidates[0].prompt):
+            finds.append(_look(task, TYPED, prompt, 2 * GLANCE))
     return finds
 
 
