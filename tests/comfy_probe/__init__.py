@@ -135,7 +135,7 @@ def flux_text(folder, length):
     clip_l, t5 = (comfy.utils.load_torch_file(str(part / "model.safetensors")) for part in parts)
     clip_l = {f"text_model.{key.removeprefix('text_model.')}": weight for key, weight in clip_l.items()}
     table = clip_l[key := "text_model.embeddings.token_embedding.weight"]
-    clip_l[key] = torch.nn.functional.pad(table, (0, 0, 0, 49408 - len(table)))
+    clip_l[key] = table[torch.arange(49408) % len(table)]  # the host fixes its size
     configs = [json.loads((part / "config.json").read_text()) for part in parts]
     configs[1].pop("dense_act_fn")  # the host has another name for it
     options = {"model_config": configs[0], "t5xxl_model_config": configs[1], "dtype": torch.float32}

@@ -9,7 +9,7 @@ from ...backbones.backbone import BACKWARD_COST
 from ...core.concepts import Concept
 from ...files.embeddings import Embedding, token_for
 from ...sampling.pipeline import Pipeline
-from ...weights.families import SD1, SDXL, Family
+from ...weights.families import SD1, Family
 from ..probe import Candidate, Effort, Probe, ProbeResult, Task
 from .attempts import Attempt, plan_attempts
 from .recipes import Settings
@@ -18,7 +18,7 @@ from .trainer import start_vectors
 
 # What the search reaches at most for a concept that a small model never learned.
 ONE_VECTOR_NEVER_TRAINED = 0.2
-ONE_VECTOR_NEVER_TRAINED_ON_SDXL = 0.4
+TWO_ENCODERS_NEVER_TRAINED = 0.4  # for one vector in each
 SEVERAL_VECTORS_NEVER_TRAINED = 0.35
 VALIDATED = 24  # pictures that an attempt usually draws
 
@@ -80,7 +80,7 @@ def _ranking(outcomes: Sequence[Outcome]) -> list[int]:
 def embedding_candidate(embedding: Embedding, attempt: int, family: Family = SD1) -> Candidate:
     found = partial(Candidate, access="embedding", embedding=embedding, attempt=attempt)
     if len(embedding.vectors) == 1:
-        never_trained = ONE_VECTOR_NEVER_TRAINED_ON_SDXL if family == SDXL else ONE_VECTOR_NEVER_TRAINED
+        never_trained = TWO_ENCODERS_NEVER_TRAINED if len(family.encoders) > 1 else ONE_VECTOR_NEVER_TRAINED
         return found("one_vector", "an embedding of one vector", never_trained=never_trained)
     label = f"an embedding of {len(embedding.vectors)} vectors"
     return found("several_vectors", label, never_trained=SEVERAL_VECTORS_NEVER_TRAINED, gate=SEVERAL_VECTORS_GATE)
