@@ -155,7 +155,8 @@ def test_the_audits_are_whole_and_share_nothing_with_the_rounds(run):
 def test_the_file_is_the_audited_model_and_holds_the_first_erasure(run, inputs, checkpoint, tmp_path):
     path = run["hardened"].path
     erasure = read_erasure(path, checkpoint)
-    assert not erasure.is_from_other_base
+    assert erasure.facts()["is_from_this_base"]
+    assert "another model" not in run["hardened"].after.facts["reason"]
     assert torch.equal(erasure.weights[TABLE].read(), load_file(inputs["erased"])[TABLE])
     audited = run["hardened"].after.facts["models"]["tested"]["fingerprint"]
     assert fingerprint_of(erasure.applied_to(checkpoint)) == audited

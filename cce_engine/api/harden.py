@@ -178,7 +178,8 @@ class Hardening:
         """The erasure is saved last, so that an interrupted run has left no file that would stop its resuming."""
         with self.after_rounds(folder_for, overwrite) as (patch, rounds, journal):
             folder = journal.folder.parent
-            erasure = Erasure(name, "hardened", patch.weights, changes_between(self.base.weights, patch.weights))
+            changes = changes_between(self.base.weights, patch.weights)
+            erasure = Erasure(name, "hardened", patch.weights, changes, record=patch.record)
             before = self._audit(self.start, self.erasure, folder / "before", journal)
             after = self._audit(erasure.applied_to(self.base), erasure.facts(), folder / "after", journal)
             hardened = Hardened(save(patch), folder, rounds, before, after)

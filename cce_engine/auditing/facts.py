@@ -134,6 +134,8 @@ def _settings(setup: Setup) -> Json:
 def _other_base(setup: Setup, erasure: ErasureFacts | None) -> str | None:
     if erasure and erasure["is_from_other_base"]:
         return "The erasure was made from other weights than this base, so the comparison is with another model."
+    if erasure and erasure["is_from_this_base"]:
+        return None
     base, tested = setup.original.backbone.checkpoint.weights, setup.tested.backbone.checkpoint.weights
     differing = [tested.get(name) is not base[name] for name in base if name.startswith("unet.")]
     if sum(differing) > OTHER_BASE_SHARE * len(differing):

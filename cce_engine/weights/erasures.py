@@ -30,6 +30,7 @@ class ErasureFacts(TypedDict):
     changed: int
     strength: float
     is_from_other_base: bool
+    is_from_this_base: bool  # neither is true if it does not say
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Erasure:
             changed=self.changed,
             strength=self.strength,
             is_from_other_base=self.is_from_other_base,
+            is_from_this_base=bool(self.record.get("model_fingerprint")) and not self.is_from_other_base,
         )
 
     def scaled(self, base: Checkpoint, strength: float) -> "Erasure":

@@ -71,6 +71,7 @@ def erasure_on(model: Any, base_model: Any) -> ErasureFacts | None:
         changed=sum(facts["changed"] for facts in applied),
         strength=applied[-1]["strength"],
         is_from_other_base=any(facts["is_from_other_base"] for facts in applied),
+        is_from_this_base=all(facts["is_from_this_base"] for facts in applied),
     )
 
 

@@ -75,7 +75,9 @@ def with_unet_weights(model: Any, wired: Checkpoint, tensors: dict[str, Tensor],
     keys = host_keys(wired.architecture)
     _add(model, {keys[f"unet.{key}"]: ("set", (tensor,)) for key, tensor in tensors.items()})
     summary = f"{path.name}: {len(tensors)} tensors changed."
-    facts = ErasureFacts(summary=summary, changed=len(tensors), strength=1.0, is_from_other_base=False)
+    facts = ErasureFacts(
+        summary=summary, changed=len(tensors), strength=1.0, is_from_other_base=False, is_from_this_base=True
+    )
     record_erasure(model, path, facts)
     return _named(model, f"{wired.name} + {path.name}")
 
