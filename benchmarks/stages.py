@@ -11,6 +11,7 @@ import transformers
 from cce_engine.auditing.hardening.eraser import ReplayEraser, frozen_student
 from cce_engine.backbones.backbone import Backbone
 from cce_engine.backbones.loader import Loader
+from cce_engine.backbones.student import is_cross_attention
 from cce_engine.core.choices import USUAL_ROUNDS
 from cce_engine.core.concepts import Concept
 from cce_engine.core.domain import GENERAL
@@ -38,11 +39,15 @@ Stages = Callable[[Checkpoint, torch.device, str], Iterator[str]]
 
 
 def audit_stages(checkpoint: Checkpoint, device: torch.device, dtype: str) -> Iterator[str]:
-    """The worst case: an erasure of every UNet tensor, SLD on top of it, and all three judging networks."""
+    """The worst case: an erasure of every UNet tensor, SLD on top of it, and all three judging networks.
+
+    A distilled model has no guard, and ESD-x's erasure, which is the largest that is published for one.
+    """
+    is_distilled = checkpoint.architecture.family.is_distilled
     resnet, dinov2, _clip = _judges(device)
     tested, base = _erased_and_base(checkpoint, device, dtype)
     yield "Loading"
-    pipeline = replace(guarded(tested, "sld-medium"), sampler=Sampler(1))
+    pipeline = replace(Pipeline(tested) if is_distilled else guarded(tested, "sld-medium"), sampler=Sampler(1))
     for each in (Pipeline(base, Sampler(1)), pipeline):
         pictures = next(each.draw_batches(CONCEPT.prompt(), range(PICTURES_AT_ONCE)))
         side = min(224, tested.resolution)
@@ -94,6 +99,8 @@ def hardening_stages(checkpoint: Checkpoint, device: torch.device, dtype: str) -
 def _erased_and_base(checkpoint: Checkpoint, device: torch.device, dtype: str) -> tuple[Backbone, Backbone]:
     loader = Loader(str(device), dtype)
     edits = {name: replace(lazy) for name, lazy in checkpoint.weights.items() if name.startswith("unet.")}
+    if checkpoint.architecture.family.is_distilled:
+        edits = {name: lazy for name, lazy in edits.items() if is_cross_attention(name)}
     return loader.load(replace(checkpoint, weights=checkpoint.weights | edits)), loader.load(checkpoint)
 
 

@@ -77,7 +77,7 @@ class CCEErase(Node):
     ) -> dict[str, Any]:
         from ..cce_engine.api.erase import run_eraser
         from ..cce_engine.core.concepts import Concept
-        from ..cce_engine.erasers.methods import Eraser
+        from ..cce_engine.erasers.methods import Eraser, require_published
         from ..cce_engine.files.embeddings import load_embedding
         from .host.images import examples_from
         from .host.patching import with_unet_weights
@@ -89,7 +89,9 @@ class CCEErase(Node):
         eraser = Eraser(preserve=kept, **{key: value for key, value in settings.items() if value})
         learned = None if embedding == NO_EMBEDDING else load_embedding(find(listings.embeddings(), embedding))
         require_writable(folders := listings.roots("erasures"))
-        base = host_loader(dtype, resolution, progress).load(read_wires(model, clip, vae)[0])
+        checkpoint, _ = read_wires(model, clip, vae)
+        require_published(eraser.method, checkpoint)
+        base = host_loader(dtype, resolution, progress).load(checkpoint)
         examples = None if images is None else examples_from(images, (), base.resolution)
         patch = run_eraser(eraser, base, {target: examples}, progress, learned)
         path = save_erasure(folders, f"{eraser.method}-{target.name}", patch)

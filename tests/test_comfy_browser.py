@@ -106,7 +106,7 @@ def test_every_node_has_a_help_page_every_input_a_tooltip_and_every_example_a_th
         socket[1]["tooltip"] for node in nodes.values() for group in node["input"].values() for socket in group.values()
     )
     names = comfy.get("workflow_templates")["ComfyUI-CCE"]
-    assert len(names) == 5
+    assert len(names) == 6
     assert all(Image.open(EXAMPLES / f"{name}.jpg").width >= 400 for name in names)
 
 

@@ -10,7 +10,7 @@ from ..backbones.backbone import Backbone
 from ..core.concepts import Concept
 from ..core.errors import CCEError
 from ..core.progress import Progress
-from ..erasers.methods import Eraser, Patch
+from ..erasers.methods import Eraser, Patch, require_published
 from ..files.embeddings import Embedding, load_embedding
 from ..files.examples import Examples
 from ..files.paths import PathLike
@@ -54,6 +54,7 @@ def erase(
     path = safetensors_output(out, run.overwrite, model, embedding)
     learned = None if embedding is None else load_embedding(Path(embedding).expanduser())
     checkpoint = open_model(model, run.weights)
+    require_published(method, checkpoint)
     folders = [images] if isinstance(concept, str) else own_folders(images, concepts)
     unwanted = {each: run.examples(folder, checkpoint) for each, folder in zip(concepts, folders, strict=True)}
     patch = run_eraser(eraser, run.loader().load(checkpoint), unwanted, run.progress, learned)

@@ -33,6 +33,7 @@ from ..weights.adapters import require_weights_only
 from ..weights.changes import changes_between
 from ..weights.checkpoint import Checkpoint
 from ..weights.erasures import Erasure, ErasureFacts
+from ..weights.families import require_unet
 from .audit import run_audit
 from .domains import domain_of, usual_settings
 from .judge_names import require_judge
@@ -152,6 +153,7 @@ class Hardening:
     progress: Progress
 
     def __post_init__(self) -> None:
+        require_unet(self.base.architecture.family, "Hardening")
         require_weights_only(self.start, "harden it")
         require_range("The number of rounds", self.rounds, 1, MAX_ROUNDS)
         require_plain_words(self.plan.concept, self.base)
