@@ -7,7 +7,6 @@ import pytest
 import torch
 from diffusers import StableDiffusionImg2ImgPipeline, StableDiffusionPipeline, StableDiffusionXLPipeline
 from diffusers.models.attention_processor import AttnProcessor
-from peft import LoraConfig
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -88,6 +87,8 @@ def test_every_form_of_an_erasure_draws_what_its_file_does(tmp_path, pipeline):
 
 
 def with_peft(pipe):
+    from peft import LoraConfig
+
     torch.manual_seed(0)
     pipe.unet.add_adapter(LoraConfig(r=2, target_modules=["to_k", "to_v"], init_lora_weights=False, lora_dropout=0.5))
     pipe.text_encoder.add_adapter(LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False))

@@ -82,7 +82,8 @@ def oldest(options: list[str]) -> None:
     lowest = ("--resolution", "lowest-direct", "-r", "pyproject.toml", "-r", "tests/oldest-requirements.txt")
     os.environ["PYTHONPATH"] = str(ROOT)
     run(*uv, "pip", "install", "--quiet", "--python", python, *lowest)
-    run(python.with_name("pytest"), "-m", "core", "--ignore-glob=*test_comfy_*", "--ignore-glob=*test_webui*", *options)
+    ignored = (f"--ignore-glob=*test_{name}*" for name in ("comfy_", "webui", "comparing"))  # they import extras
+    run(python.with_name("pytest"), "-m", "core", *ignored, *options)
 
 
 def succeeds(python: Path, code: str) -> bool:
