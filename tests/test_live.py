@@ -222,6 +222,10 @@ def second_half_only(pipe):
     pipe.unet.conv_in.register_forward_hook(lambda _, __, x: torch.cat([x[: len(x) // 2], -x[len(x) // 2 :]]))
 
 
+def slightly_in_the_second_half(pipe):
+    pipe.unet.conv_out.register_forward_hook(lambda _, __, x: torch.cat([x[: len(x) // 2], 1.008 * x[len(x) // 2 :]]))
+
+
 def counting_calls(pipe):
     calls = []
     pipe.unet.conv_in.register_forward_hook(lambda _, __, x: calls.append(1) or x * (len(calls) < 3))
@@ -238,6 +242,7 @@ def offloaded(pipe):
         (own_prompts, "has its own encode_prompt"),
         (other_task, "StableDiffusionImg2ImgPipeline is not diffusers'"),
         (second_half_only, "place in the batch"),
+        (slightly_in_the_second_half, "place in the batch"),
         (counting_calls, "on earlier calls"),
         (offloaded, "offloaded"),
         (lambda pipe: pipe.vae.to("meta"), "moves none of your modules"),

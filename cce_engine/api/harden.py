@@ -66,7 +66,7 @@ def harden(
     An interrupted run resumes from that folder. `budget` scales hardening's updates, and never the audits'.
     """
     run = TargetRun(erased=erased, strength=strength, **options)
-    hardening, path = _from_files(run, model, Concept(concept, kind), out, images, judge, retain, rounds, budget)
+    hardening, path = _from_files(run, model, Concept.named(concept, kind), out, images, judge, retain, rounds, budget)
 
     def save(patch: Patch) -> Path:
         patch.save(path, run.overwrite)
@@ -94,7 +94,7 @@ def hardened_erasure(
 ) -> Path:
     """The file that `harden` writes, for a caller that audits it. No audit with this `seed` shares a seed with it."""
     run = TargetRun(erased=erased, strength=strength, **options)
-    hardening, path = _from_files(run, model, Concept(concept, kind), out, images, judge, retain, rounds, budget)
+    hardening, path = _from_files(run, model, Concept.named(concept, kind), out, images, judge, retain, rounds, budget)
     with hardening.after_rounds(lambda identity: _folder_of(path), run.overwrite) as (patch, _, _):
         patch.save(path, run.overwrite)
     with suppress(OSError):

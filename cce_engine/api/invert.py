@@ -44,12 +44,12 @@ def invert(
     **options: Unpack[TargetOptions],
 ) -> Embedding:
     """Learns a word for `concept` on the erased model, and saves it as `out`. Its token is `<name of out>`."""
-    run, wanted = TargetRun(**options), Concept(concept, kind)
+    run, wanted = TargetRun(**options), Concept.named(concept, kind)
     settings = Settings(recipe, vectors, steps, batch_size, learning_rate, objective, start, length, run.seed)
     if images is not None:
         list_pictures(resolve(images))
     path = safetensors_output(out, run.overwrite, model, run.erased)
-    target, loader = run.open(model, concept), run.loader()
+    target, loader = run.open(model, wanted.name), run.loader()
     examples, tested = run.examples(images, target.base), target.load_tested(loader)
     if examples is None:
         if not target.has_base:

@@ -7,7 +7,8 @@ from ..core.errors import CCEError, CopyError
 from .backbone import Backbone
 from .soundness import BATCH_TOLERANCE, at_small_size
 
-FP32_TOLERANCE = 0.01  # a card may compute it with 10 bits
+# For batches of one size, which run the same kernels. It must be small, since a prompt changes a prediction by little.
+LEAST_TOLERANCE = 0.004  # a card may compute even fp32 with 10 bits
 TIMES = (0.95, 0.5)
 
 
@@ -21,7 +22,8 @@ def require_rowwise(backbone: Backbone, prompt: str) -> None:
         alone = torch.cat([_predictions(backbone, [text], TIMES) for text in ("", prompt)], 1)
     except (ValueError, IndexError):  # as from unpacking the two halves of a batch of one
         alone = torch.zeros_like(together)
-    if not all(_are_alike(backbone, together, other) for other in (again, swapped, alone)):
+    tolerances = [(again, _rounding(backbone)), (swapped, _rounding(backbone)), (alone, BATCH_TOLERANCE)]
+    if any(_differ(together, other, tolerance) for other, tolerance in tolerances):
         raise CCEError(
             f"What {backbone.checkpoint.name} predicts depends on a prompt's place in the batch, on earlier calls or "
             "on chance, so CCE's sampler would test another model than yours does. A hook that needs the guidance "
@@ -31,7 +33,9 @@ def require_rowwise(backbone: Backbone, prompt: str) -> None:
 
 def require_faithful(copy: Backbone, original: Backbone, prompt: str) -> None:
     """A hook that knows its layers by identity does nothing in a copy, which would then lack the erasure."""
-    if original.is_live and not _are_alike(copy, *(_predictions(each, [prompt], TIMES) for each in (original, copy))):
+    if not original.is_live:
+        return
+    if _differ(_predictions(original, [prompt], TIMES), _predictions(copy, [prompt], TIMES), _rounding(copy)):
         raise CopyError("A copy of the model's modules predicts otherwise than they do. A hook may be tied to them.")
 
 
@@ -45,6 +49,10 @@ def _predictions(backbone: Backbone, prompts: list[str], times: tuple[float, ...
     )
 
 
-def _are_alike(backbone: Backbone, first: Tensor, second: Tensor) -> bool:
-    tolerance = FP32_TOLERANCE if backbone.dtype == torch.float32 else BATCH_TOLERANCE
-    return not (first - second).norm() > tolerance * first.norm()  # what is not finite is another check's to report
+def _rounding(backbone: Backbone) -> float:
+    return max(LEAST_TOLERANCE, 4 * torch.finfo(backbone.dtype).eps)
+
+
+def _differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    """False for what is not finite, which is another check's to report."""
+    return bool((first - second).norm() > tolerance * first.norm())

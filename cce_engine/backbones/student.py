@@ -28,11 +28,10 @@ class Student:
         denoiser = self.backbone.denoiser
         for name in list(filter(is_trained, dict(denoiser.named_parameters()))):
             path, key = name.rsplit(".", 1)
-            stored = teacher.checkpoint.weights[f"unet.{name}"].read()
-            weight = torch.empty_like(denoiser.get_parameter(name), dtype=torch.float32, device=teacher.device).copy_(
-                stored
-            )
-            self.weights[name] = nn.Parameter(weight)
+            own = denoiser.get_parameter(name)
+            stored = own if "unet" in teacher.checkpoint.live else teacher.checkpoint.weights[f"unet.{name}"].read()
+            weight = torch.empty_like(own, dtype=torch.float32, device=teacher.device)
+            self.weights[name] = nn.Parameter(weight.copy_(stored))
             setattr(denoiser.get_submodule(path), key, self.weights[name])
             if teacher.dtype != torch.float32:
                 parametrize.register_parametrization(
