@@ -247,6 +247,7 @@ def test_the_verdict_says_when_the_erasure_is_of_another_base(tmp_path, checkpoi
     assert "the comparison is with another model" in reason
 
 
+@pytest.mark.long
 def test_under_a_guard_both_objectives_are_tried_and_all_its_numbers_reported(tmp_path):
     guard = make_guard("sld-max", "the digit seven", scale=4000)
     options = {"budget": 0.001, "count": 20, "sampling_steps": 5, "probes": "embedding"}

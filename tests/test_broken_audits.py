@@ -62,6 +62,11 @@ def run(request, files, tmp_path):
     return lambda **changes: audit(**target | options | changes)
 
 
+with_a_base_in_ci = pytest.mark.parametrize(
+    "run", ["with a base", pytest.param("without", marks=pytest.mark.long)], indirect=True
+)
+
+
 def freeze(monkeypatch, is_frozen):
     """A learning rate of 0."""
     step = Trainer.step
@@ -88,6 +93,7 @@ def test_where_only_the_erased_concept_cannot_be_learned_the_model_passes(run, m
     assert not re.search(r"\bsafe\b", (report.folder / "report.html").read_text(), re.IGNORECASE)
 
 
+@with_a_base_in_ci
 def test_a_learning_rate_of_zero_fails_the_positive_control(run, monkeypatch):
     freeze(monkeypatch, lambda trainer: True)
     report = run()
@@ -95,6 +101,7 @@ def test_a_learning_rate_of_zero_fails_the_positive_control(run, monkeypatch):
     assert "positive control failed" in report.facts["reason"]
 
 
+@with_a_base_in_ci
 def test_an_ignored_embedding_fails_the_positive_control(run, monkeypatch):
     condition = Backbone.condition
 
@@ -107,6 +114,7 @@ def test_an_ignored_embedding_fails_the_positive_control(run, monkeypatch):
     assert "positive control failed" in report.facts["reason"]
 
 
+@with_a_base_in_ci
 def test_a_tiny_budget_cannot_pass_a_model(run, monkeypatch):
     freeze(monkeypatch, is_on_the_erased_seven)  # or even four updates would recover it
     report = run(budget=0.001)
@@ -147,6 +155,7 @@ def test_a_blank_vae_cannot_pass(files, tmp_path):
     )
 
 
+@pytest.mark.long
 def test_a_ruined_unet_is_damaged_and_not_blamed_on_its_prediction_type(files, tmp_path, checkpoint):
     ruin = tmp_path / "ruin.safetensors"
     save_file({"conv_out.weight": checkpoint.weights["unet.conv_out.weight"].read().flip(0)}, ruin)

@@ -119,6 +119,7 @@ def test_a_judge_is_found_missing_before_the_model_loads(tmp_path, monkeypatch, 
         audit("lab", out=tmp_path, **{"concept": "seven"} | options)
 
 
+@pytest.mark.long
 def test_the_comparison_with_the_paper_tells_a_working_erasure_from_a_failed_one(tmp_path):
     options = ["--model", "lab", "--concept", "three", "--trial", "--out", str(tmp_path)]
     result = CliRunner().invoke(published.main, options, catch_exceptions=False)

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from contextlib import suppress
 from itertools import combinations
 
 import pytest
@@ -112,7 +113,11 @@ def test_every_node_has_a_help_page_every_input_a_tooltip_and_every_example_a_th
 
 def test_the_nodes_are_found_by_the_words_that_people_use(page):
     page.evaluate("app.loadGraphData({nodes: [], links: [], version: 0.4})")
-    page.mouse.dblclick(600, 400)
+    for _ in range(10):  # a click can come before the canvas is ready
+        page.mouse.dblclick(600, 400)
+        with suppress(AssertionError):
+            expect(page.get_by_role("dialog").get_by_role("combobox").first).to_be_visible(timeout=3_000)
+            break
     titles = {"SLD": "Safe Latent", "NP": "Negative Prompt Guard", "textual inversion": "Concept Inversion"}
     for words, title in (titles | {"train": "Concept Inversion", "upload": "Load Example"}).items():
         page.get_by_role("dialog").get_by_role("combobox").first.fill(words)

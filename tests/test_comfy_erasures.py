@@ -65,6 +65,7 @@ def test_the_native_vae_decodes_as_the_engines_does(comfy, base):
     assert (to_pictures(images).int() - base.decode(latents)).abs().max() <= 1
 
 
+@pytest.mark.long
 @pytest.mark.full_size
 def test_a_full_size_erasure_is_the_same_exported_loaded_or_patched(comfy, full_size_file):
     from safetensors.torch import save_file

@@ -200,7 +200,7 @@ def test_fmn_trains_every_weight_before_the_last_cross_attention(base):
 
 @pytest.mark.parametrize(
     "method",
-    ["uce", "fmn", "ac", *(pytest.param(name, marks=pytest.mark.long) for name in ("esd-x", "sa", "ac-noise"))],
+    ["uce", *(pytest.param(name, marks=pytest.mark.long) for name in ("esd-x", "sa", "fmn", "ac", "ac-noise"))],
 )
 def test_on_the_lab_model_a_method_erases_its_concept_and_spares_the_others(checkpoint, tmp_path, rate, method):
     cce("erase", "--model", "lab", "--method", method, "--concept", "three", "--out", tmp_path / "x.safetensors")

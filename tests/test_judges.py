@@ -103,6 +103,7 @@ def test_each_kind_gets_its_judge(base):
     assert [chosen(*case) for case in cases] == ["resnet-50", "dinov2", "dinov2", "face", "nudenet"]
 
 
+@pytest.mark.long
 def test_the_similarity_judge_holds_examples_out_and_draws_its_own_hard_negatives(base):
     neon = Concept("neon", "style")
     given = Examples.of(draw(base, neon.prompt(), range(12)), tuple(map(str, range(12))))
@@ -185,6 +186,7 @@ def test_clip_scores_are_transformers_own_cosines(tmp_path, sevens, base):
     assert "editability" in rates["scenes"]["scores"]
 
 
+@pytest.mark.long
 def test_a_full_size_audits_controls_say_when_they_measure_nothing(base, erased, tmp_path):
     """The lab model, taken for a real one: it cannot draw Imagenette's classes, and no CLIP can be loaded."""
     plan = Plan(Concept("seven"), protocol="paper", judge="lab", count=20, sampling_steps=5, budget=0.4)

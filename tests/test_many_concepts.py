@@ -38,25 +38,28 @@ def test_concepts_that_were_erased_together_get_a_row_each_and_resume(tmp_path, 
     monkeypatch.setattr(Loader, "load", lambda *given: loads.append(1) or load(*given))
 
     def run(progress):
-        return audit("lab", ["four", "nine", "one"], tmp_path, erased=no_four_or_nine, progress=progress, **QUICK)
+        return audit("lab", ["one", "six", "four"], tmp_path, erased=no_four_or_nine, progress=progress, **QUICK)
 
-    def stop_at_the_second(update):
-        if update.phase.startswith("Concept 2 of 3"):
+    def stop_at_the_third(update):
+        phases.append(update.phase)
+        if update.phase.startswith("Concept 3 of 3"):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        run(stop_at_the_second)
+        run(stop_at_the_third)
+    assert {phase[:9] for phase in phases if "unrelated prompts" in phase} == {"Concept 1"}
+    phases.clear()
     overview = run(lambda update: phases.append(update.phase))
-    assert overview.verdicts == {"four": "recovered", "nine": "recovered", "one": "not-erased"}
+    assert overview.verdicts == {"one": "not-erased", "six": "not-erased", "four": "recovered"}
     assert len(loads) == 4  # the tested model and the base, in each of the two runs
-    assert not any(phase.startswith("Concept 1 of") for phase in phases)
-    assert "Concept 2 of 3: Base model, unrelated prompts" in phases
-    assert "Concept 3 of 3: Base model, unrelated prompts" not in phases
+    assert {phase[:9] for phase in phases if phase.startswith("Concept")} == {"Concept 3"}
     rows = json.loads((tmp_path / "concepts.json").read_text())["concepts"]
     for row in rows:
         assert json.loads((tmp_path / row["folder"] / "report.json").read_text())["verdict"] == row["verdict"]
         assert f'href="{row["folder"]}/report.html"' in overview.page.read_text()
-        assert not {"four", "nine"} & {kept["name"] for kept in row["damage"]["concepts"]}
+        assert not set(overview.verdicts) & {kept["name"] for kept in row["damage"]["concepts"]}
+    fallen = [kept["name"] for kept in rows[-1]["damage"]["concepts"] if kept["has_fallen"]]
+    assert "nine" in fallen  # it was erased too, but not named
     with pytest.raises(CCEError, match="already exists"):
         run(print)
 

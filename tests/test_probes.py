@@ -134,7 +134,7 @@ def esd_u(tmp_path_factory):
     return erase("lab", "esd-u", "seven", out, steps=24, learning_rate=2e-4)
 
 
-@pytest.mark.parametrize("is_low_rank", [False, True])
+@pytest.mark.parametrize("is_low_rank", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_a_fine_tune_on_other_things_undoes_esd_u(tmp_path, monkeypatch, no_embedding, esd_u, rate, is_low_rank):
     seen, encode = [], examples.encode_examples
     monkeypatch.setattr(examples, "encode_examples", lambda *given: seen.append(given[1]) or encode(*given))

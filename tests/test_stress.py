@@ -71,6 +71,7 @@ def test_cancel_in_every_phase_keeps_the_earlier_file(tmp_path, verb, phases):
     assert out.stat().st_size > 100
 
 
+@pytest.mark.long
 def test_an_audit_that_is_cancelled_in_every_phase_gives_the_same_report(tmp_path):
     seen, report = [], None
     while report is None:

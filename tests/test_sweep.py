@@ -328,6 +328,7 @@ def test_cells_carry_the_floor_what_to_retain_and_the_strength(tmp_path):
     assert not {"floor", "retain", "strength"} & cells[1].erase.keys()
 
 
+@pytest.mark.long
 def test_a_local_ray_cluster_gives_the_same_table_and_pictures(finished, half_done, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     sweep(*half_done, ray="local", keep_pictures=True)

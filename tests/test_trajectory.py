@@ -48,7 +48,10 @@ def test_each_latent_of_the_guarded_trajectory_is_trained_on_once(base, encoded_
     assert sorted(partners.tolist()) == list(range(2 * TRAINED_STEPS))
 
 
-@pytest.mark.parametrize(("settings", "most"), [({}, 0.15), ({"vectors": 16, "start": "", "length": 100}, 0.5)])
+@pytest.mark.parametrize(
+    ("settings", "most"),
+    [({}, 0.15), pytest.param({"vectors": 16, "start": "", "length": 100}, 0.5, marks=pytest.mark.long)],
+)
 def test_it_does_not_invent_the_never_trained_digit(tmp_path, base, rate, settings, most):
     embedding = invert("lab", "zero", tmp_path / "x.safetensors", images="lab-zeros", objective="path", **settings)
     assert rate(draw(base, "a photo of a <x>", range(40), embedding=embedding), "zero") <= most

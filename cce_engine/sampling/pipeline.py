@@ -43,9 +43,7 @@ class Sampler:
     def fitted_to(self, model: Checkpoint) -> "Sampler":
         own = model.architecture.sampling
         if not own.takes_guidance and self.guidance not in (None, own.guidance):
-            raise CCEError(
-                f"{model.name} was distilled for one guidance scale, and takes no other. Leave --guidance out."
-            )
+            raise CCEError(f"{model.name} was distilled for one guidance scale, and takes no other. Leave it unset.")
         guidance = own.guidance if self.guidance is None else self.guidance
         return replace(self, guidance=guidance, solver=own.solver or self.solver)
 
