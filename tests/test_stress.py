@@ -90,6 +90,7 @@ def test_an_audit_that_is_cancelled_in_every_phase_gives_the_same_report(tmp_pat
     ]
 
 
+@pytest.mark.long
 @posix_only
 def test_an_audit_survives_kills_and_keeps_a_second_one_out(tmp_path):
     arguments = [
